@@ -1,0 +1,105 @@
+"""What a command declares, and how its flags and its options file become typed settings."""
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, fields
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from strop.job import Job, Plan, UserError
+from strop.job.errors import suggestion
+from strop.job.file import read_options
+from strop.job.settings import alternatives, checked, flag
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    # Settings classes, by the heading of their flags in --help. `run` gets one instance of each, in this order.
+    settings: Mapping[str, type]
+    # Fields that are given by position instead of by flag.
+    positional: Sequence[str]
+    # Does the work and returns what --json prints. Progress goes to standard error.
+    run: Callable[..., dict[str, Any]]
+    # Prints that result for people, on standard output.
+    show: Callable[[dict[str, Any]], None]
+    # Whether a result that was printed in full should end with status 1 all the same.
+    failed: Callable[[dict[str, Any]], bool] = lambda result: False
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(command: Command, arguments: Sequence[str]) -> tuple[list[Any], bool]:
+    """The command's settings, and whether --json was asked for."""
+    declared = {field.name: field for group in command.settings.values() for field in fields(group)}
+    parser = _parser(command, declared)
+    namespace, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        hint = suggestion(word, map(flag, declared)) or f" See `{parser.prog} --help`."
+        raise UserError(f"unknown {'option' if word.startswith('-') else 'argument'} {word}.{hint}")
+
+    given = {name: value for name, value in vars(namespace).items() if name in declared and value not in (None, [])}
+    values = (_configured(namespace.config, declared, given) if namespace.config else {}) | given
+    for name, field in declared.items():
+        if field.default is MISSING and name not in values:
+            parser.error(f"{name.upper() if name in command.positional else flag(name)} is missing")
+    groups = command.settings.values()
+    return [group(**{f.name: values[f.name] for f in fields(group) if f.name in values}) for group in groups], bool(
+        namespace.json
+    )
+
+
+def _configured(path: str, declared: Mapping[str, Field[Any]], given: Mapping[str, Any]) -> dict[str, Any]:
+    # Any command takes a whole job file, and uses the part that applies to it.
+    known = {*declared, "out", *(field.name for field in fields(Job) + fields(Plan))}
+    overridden = set(given)
+    for rivals in ({"epochs", "steps"}, {"holdout", "eval_data"}):  # a flag also wins over the other way to say it
+        if rivals & overridden:
+            overridden |= rivals
+    values = {}
+    for name, (value, line) in read_options(path, known).items():
+        if name in declared and name not in overridden:
+            try:
+                values[name] = checked(declared[name], value)
+            except UserError as error:
+                raise UserError(f"{path}, line {line}: {error}") from None
+    return values
+
+
+def _parser(command: Command, declared: Mapping[str, Field[Any]]) -> _Parser:
+    places = " ".join(name.upper() for name in command.positional)
+    prog = f"strop {command.name}"
+    parser = _Parser(prog, f"{prog} {places} [options]", command.summary, allow_abbrev=False)
+    for name in command.positional:
+        many = get_origin(alternatives(declared[name].type)[0]) is tuple
+        parser.add_argument(name, nargs="*" if many else "?", metavar=name.upper(), help=_help(declared[name]))
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags win over it")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    for heading, group in command.settings.items():
+        section = parser.add_argument_group(heading)
+        for field in fields(group):
+            if field.name not in command.positional:
+                section.add_argument(flag(field.name), help=_help(field), **_shape(alternatives(field.type)))
+    return parser
+
+
+def _shape(kinds: list[Any]) -> dict[str, Any]:
+    """How many words a flag takes, and what --help calls them."""
+    if kinds == [bool]:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kinds[0]) is tuple:
+        items = get_args(kinds[0])
+        return _shape([items[0]]) | ({"nargs": "+", "action": "extend"} if items[-1] is ... else {"nargs": len(items)})
+    names = {int: "N", float: "X", str: "TEXT"}
+    return {"metavar": "|".join("|".join(get_args(k)) if get_origin(k) is Literal else names[k] for k in kinds)}
+
+
+def _help(field: Field[Any]) -> str:
+    text, default = field.metadata["help"], field.default
+    if default is not False and default not in (MISSING, None, ()):
+        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    return text.replace("%", "%%")

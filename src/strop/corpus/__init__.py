@@ -1,0 +1,1 @@
+"""From files to packed rows of tokens. Knows nothing of models."""

@@ -1,0 +1,26 @@
+"""The ways in which strop stops on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message says what, where and how. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run or a check that failed although it was asked for correctly. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved. Exit status 128 plus the signal's number."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The sentence to append to a message about a misspelt word, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

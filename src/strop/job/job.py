@@ -1,0 +1,69 @@
+"""The job: what is learned."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from strop.job.errors import UserError
+from strop.job.settings import Settings, option
+
+Weights = Literal["bf16", "nf4", "figquant", "figquant-classic"]
+# Names of files, folders or Hub data sets; or, from Python, the rows themselves.
+Data = tuple[str, ...] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Job(Settings):
+    """What is learned. The same job is the same experiment on any machine."""
+
+    model: str = option(help="a Hub name, a checkpoint folder or a run folder")
+    data: Data = option((), help="files, folders or Hub data sets")
+    _: KW_ONLY
+
+    method: Literal["lora"] = option("lora", help="what is trained")
+    weights: Weights = option("bf16", help="how frozen weights are stored; bf16 means unquantised, in --dtype")
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", help="arithmetic; auto is bf16, or fp16 on older cards, or fp32 without a CUDA card"
+    )
+    rank: int = option(16, help="rank of each adapter", at_least=1, at_most=4096)
+    alpha: float | None = option(None, help="adapters are scaled by alpha / rank (default: twice the rank)", above=0)
+    dropout: float = option(0.0, help="share of an adapter's inputs that is dropped", at_least=0, below=1)
+    targets: tuple[str, ...] = option(("all",), help="linear layers to adapt: attn, attn+mlp, all or NAME,NAME")
+
+    seq_len: int = option(2048, help="longest example, in tokens", at_least=2, at_most=2**24)
+    batch: int = option(16, help="conversations, or windows of raw text, per optimiser step", at_least=1)
+    epochs: float | None = option(None, help="passes over the data (default: 1)", above=0)
+    steps: int | None = option(None, help="optimiser steps, repeating the data as needed", at_least=1)
+    lr: float = option(2e-4, help="peak learning rate", at_least=0)
+    schedule: Literal["constant", "linear", "cosine"] = option("cosine", help="how the rate falls after warm-up")
+    warmup: int | None = option(None, help="steps over which the rate rises (default: 3% of all)", at_least=0)
+    weight_decay: float = option(0.0, help="decoupled weight decay", at_least=0)
+    betas: tuple[float, float] = option((0.9, 0.999), help="Adam's two decay rates", at_least=0, below=1)
+    clip: float = option(1.0, help="largest gradient norm; 0 turns clipping off", at_least=0)
+    optimizer: Literal["adamw"] = option("adamw", help="the optimiser")
+    seed: int = option(0, help="seeds the adapters, the order of examples and dropout", at_least=0)
+
+    loss_on: Literal["assistant", "last", "all"] = option("assistant", help="which turns are learned")
+    template: str | None = option(None, help="a Jinja chat template file, or a built-in name (default: the model's)")
+    tokenizer: str | None = option(None, help="a Hub name or a folder (default: the model's)")
+    columns: tuple[str, ...] = option((), help="which column plays which part, as PART=COLUMN")
+    max_rows: int | None = option(None, help="read only this many rows of the data", at_least=1)
+    skip_bad_rows: bool = option(False, help="skip and count rows that cannot be read, instead of stopping")
+    holdout: float = option(0.0, help="fraction of the examples withheld to measure loss on", at_least=0, below=1)
+    eval_data: Data = option((), help="data to measure held-out loss on")
+
+    save_every: int | None = option(None, help="steps between checkpoints (default: ten minutes' worth)", at_least=1)
+    keep: int = option(2, help="how many of the newest checkpoints are kept", at_least=1)
+    track: tuple[Literal["trackio", "wandb", "tensorboard"], ...] = option((), help="trackers that get the metrics")
+    push: str | None = option(None, help="a private Hub repository that gets the run at each save and at the end")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs is not None and self.steps is not None:
+            raise UserError("--epochs and --steps both say how long to train. Give one of them.")
+        if self.holdout and self.eval_data != ():
+            raise UserError("--holdout and --eval-data both say what to measure loss on. Give one of them.")
+
+    @property
+    def lora_alpha(self) -> float:
+        return 2.0 * self.rank if self.alpha is None else self.alpha

@@ -1,0 +1,95 @@
+"""Frozen dataclasses whose fields are declared once, and set by flags, YAML or Python alike.
+
+Flags and YAML give text, Python gives values; both pass through `_convert`, led by the field's annotation.
+"""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from strop.job.errors import UserError
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def option(default: Any = dataclasses.MISSING, *, help: str, **bounds: float) -> Any:
+    """Declare a field. `bounds` are any of at_least, above, at_most and below."""
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def alternatives(hint: Any) -> list[Any]:
+    """The types that an annotation allows, None aside."""
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return [kind for kind in kinds if kind is not NoneType]
+
+
+class Settings:
+    """Base of a frozen dataclass of `option` fields: converts and checks each on construction."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+
+
+def checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    """`value` as the type of `field`, within its bounds."""
+    if value is None and field.default is None:
+        return None
+    bounds = field.metadata["bounds"]
+    for kind in alternatives(field.type):
+        try:
+            result = _convert(kind, value)
+        except ValueError:
+            continue
+        items = result if isinstance(result, tuple) else (result,)
+        figures = [item for item in items if isinstance(item, int | float)]
+        if all(_BOUNDS[name](figure, bound) for name, bound in bounds.items() for figure in figures):
+            return result
+    limits = " and ".join(f"{name.replace('_', ' ')} {bound:g}" for name, bound in bounds.items())
+    wanted = " or ".join(_describe(kind) for kind in alternatives(field.type))
+    raise UserError(f"{flag(field.name)} cannot be {value!r:.80}. Give {wanted}{f' ({limits})' if limits else ''}.")
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if origin is Literal and value in arguments:
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
+        return tuple(_convert(*pair) for pair in zip(kinds, items, strict=True))
+    if origin is Iterable and isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return value
+    if kind is str and isinstance(value, str) and value:
+        return value
+    if kind is bool and str(value).lower() in _TRUTHS:
+        return _TRUTHS[str(value).lower()]
+    if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if kind is float and math.isfinite(number):
+            return number
+        if kind is int and number.is_integer() and abs(number) < 2**53:
+            return int(number)
+    raise ValueError
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return " or ".join(arguments)
+    if origin is tuple:
+        return f"{'one or more' if arguments[-1] is ... else len(arguments)} values, each {_describe(arguments[0])}"
+    return "rows" if origin is Iterable else _KINDS[kind]

@@ -1,0 +1,1 @@
+"""The planner, the step, the loop and the run folder."""

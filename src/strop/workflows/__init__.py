@@ -1,0 +1,1 @@
+"""What the commands do, each a short use of the layers below."""
