@@ -1,0 +1,93 @@
+"""NF4 as bitsandbytes stores it with `blocksize=64, compress_statistics=True`: 4.127 bits a weight.
+
+Each group is divided by its largest magnitude and rounded to 16 fixed levels. Those magnitudes, less their mean, are
+coded the same way in turn, with 256 levels. The order of the arithmetic is that of bitsandbytes' CUDA kernels, so that
+an adapter trained here meets the same weights there.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from strop.kernels.fourbit import SCALE_BLOCK, CodedScales, Packed
+
+GROUP = 64
+SLICE = 2**23  # weights worked on at once, which bounds the temporaries
+
+# Quantiles of a normal distribution, from the QLoRA paper (arXiv 2305.14314).
+LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+def pack_nf4(weight: Tensor) -> Packed:
+    codebook = levels(weight.device)
+    bounds = midpoints(codebook)
+    indices, peaks = [], []
+    for groups in slices(weight, GROUP):
+        scaled, peak = normalised(groups)
+        indices.append(two_a_byte(torch.bucketize(scaled, bounds, out_int32=True)))
+        peaks.append(peak)
+    rows, columns = weight.shape
+    return Packed((rows, columns), torch.cat(indices), codebook, GROUP, _coded(torch.cat(peaks)))
+
+
+def _coded(scales: Tensor) -> CodedScales:
+    table, bounds = _scale_levels(scales.device)
+    offset = scales.mean()
+    scaled, peaks = normalised(in_rows(scales - offset, SCALE_BLOCK))
+    codes = torch.bucketize(scaled.flatten()[: len(scales)], bounds, out_int32=True)
+    return CodedScales(codes.to(torch.uint8), table, peaks, offset)
+
+
+def in_rows(values: Tensor, width: int) -> Tensor:
+    """A flat tensor as rows, the last filled up with zeros."""
+    missing = -len(values) % width
+    return (pad(values, (0, missing)) if missing else values).view(-1, width)
+
+
+def slices(weight: Tensor, group: int) -> Iterator[Tensor]:
+    """The flattened matrix, a slice at a time, with a group in each row."""
+    for part in weight.reshape(-1).split(SLICE):
+        yield in_rows(part, group)
+
+
+def normalised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row over its largest magnitude, and those magnitudes, in fp32."""
+    peaks = rows.abs().amax(1).float()
+    factors = peaks.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()
+    return rows.float() * factors[:, None], peaks
+
+
+def midpoints(levels: Tensor) -> Tensor:
+    return (levels[:-1] + levels[1:]) / 2
+
+
+def two_a_byte(indices: Tensor) -> Tensor:
+    pairs = indices.to(torch.uint8).view(-1, 2)
+    return torch.add(pairs[:, 1], pairs[:, 0], alpha=16)
+
+
+@cache  # a copy to the card makes the host wait
+def levels(device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+
+
+@cache
+def _scale_levels(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The "dynamic" eight-bit levels (arXiv 1511.04561), and the bounds between them.
+
+    Seven decades below 1, each with twice the levels of the one beneath, in both signs; and 0 and 1.
+    """
+    edges = (torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu") for decade in range(7))
+    positive = torch.cat([midpoints(edge) * 10 ** (decade - 6) for decade, edge in enumerate(edges)])
+    table = torch.cat([-positive, positive, positive.new_tensor([0, 1])]).sort().values
+    # A value on a bound goes to the level where the CUDA kernel's binary search ends: the one with an even index.
+    bounds = midpoints(table)
+    bounds[1::2] = bounds[1::2].nextafter(bounds.new_tensor(-2))
+    return table.to(device), bounds.to(device)
