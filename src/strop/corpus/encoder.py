@@ -1,0 +1,168 @@
+"""From rows to documents: tokens, and which of them are learned."""
+
+import hashlib
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from strop.corpus.conversation import BadRow, Conversation, Refused, Text
+from strop.corpus.jsontext import parse
+from strop.corpus.readers import Row
+from strop.corpus.shapes import Columns, interpret
+from strop.corpus.template import Template
+from strop.corpus.vocabulary import Vocabulary
+from strop.job import UserError
+
+# A document in the making: its ids, and a byte for each that says whether it is learned.
+Draft = tuple[list[int], bytearray]
+CUT = "cut"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which documents a row gives."""
+
+    tokenizer: Path
+    seq_len: int
+    loss_on: str
+    columns: Columns
+    skip_bad_rows: bool
+
+
+@dataclass
+class Encoded:
+    """The examples of some rows, flat, and what befell the rows."""
+
+    ids: array = field(default_factory=lambda: array("i"))
+    learned: bytearray = field(default_factory=bytearray)
+    document_lengths: array = field(default_factory=lambda: array("i"))
+    document_counts: array = field(default_factory=lambda: array("i"))
+    learned_counts: array = field(default_factory=lambda: array("i"))
+    # Eight bytes for each example, to find duplicates by.
+    digests: bytearray = field(default_factory=bytearray)
+    # Rows by (kind, what): kind is shape, note, dropped or cut. `first` has the place of the first of each.
+    tally: Counter[tuple[str, str]] = field(default_factory=Counter)
+    first: dict[tuple[str, str], str] = field(default_factory=dict)
+    stops: set[int] = field(default_factory=set)
+
+    def add(self, documents: list[Draft]) -> None:
+        start = len(self.ids)
+        for ids, learned in documents:
+            self.ids.fromlist(ids)
+            self.learned += learned
+            self.document_lengths.append(len(ids))
+        self.document_counts.append(len(documents))
+        self.learned_counts.append(self.learned.count(1, start))
+        self.digests += hashlib.blake2b(self.ids[start:].tobytes() + self.learned[start:], digest_size=8).digest()
+
+    def count(self, kind: str, what: str, row: Row, detail: str = "") -> None:
+        self.tally[kind, what] += 1
+        if (kind, what) not in self.first:
+            self.first[kind, what] = row.place + detail
+
+
+class Encoder:
+    def __init__(self, recipe: Recipe) -> None:
+        facts = json.loads((recipe.tokenizer / "facts.json").read_bytes())
+        self.recipe, variables = recipe, facts["variables"]
+        self._template = Template(facts["templates"]["default"], variables, facts["added"])
+        for_tools = facts["templates"].get("tool_use")
+        self._tool_template = Template(for_tools, variables, facts["added"]) if for_tools else self._template
+        self._vocabulary = Vocabulary(recipe.tokenizer / "tokenizer" / "tokenizer.json", self._template.turn_tokens)
+        self._before_input = "\n\n### Input:\n" if facts["origin"].startswith("alpaca") else "\n\n"
+        to_id = self._vocabulary.id_of
+        self._bos = [to_id(variables["bos_token"])] if facts["adds_bos"] else []
+        self._eos = [to_id(variables["eos_token"])] if "eos_token" in variables else []
+        self._stops = {to_id(stop) for stop in (*self._template.stops, *self._tool_template.stops)}
+
+    def __call__(self, rows: Iterable[Row]) -> Encoded:
+        result = Encoded(stops=set(self._stops))
+        for row in rows:
+            try:
+                self._add(row, result)
+            except BadRow as error:
+                if isinstance(error, Refused):
+                    raise UserError(f"{row.place}: {error}") from None
+                if not self.recipe.skip_bad_rows:
+                    raise UserError(f"{row.place}: {error} --skip-bad-rows leaves such rows out.") from None
+                result.count("dropped", "cannot be read", row, f": {error}")
+        return result
+
+    def _add(self, row: Row, result: Encoded) -> None:
+        if isinstance(row.value, BadRow):
+            raise row.value
+        if isinstance(row.value, Text):
+            item, shape = row.value, "plain text"
+        else:
+            value = parse(row.value) if isinstance(row.value, str) else row.value
+            item, shape = interpret(value, self.recipe.columns, self._before_input)  # type: ignore[assignment]
+        notes: set[str] = set()
+        if isinstance(item, Text):
+            examples, lack = [[window] for window in self._windows(item)], "have no text"
+            result.stops.update(self._eos)
+        else:
+            documents = self._documents(item, notes)
+            examples = [documents] if documents else []
+            lack = "have no answer within --seq-len tokens" if CUT in notes else "have no answer to learn"
+        result.count("shape", shape, row)
+        if not examples:
+            return result.count("dropped", lack, row)
+        for note in sorted(notes):
+            result.count(*(("cut", "are cut at --seq-len tokens") if note == CUT else ("note", note)), row)
+        for example in examples:
+            result.add(example)
+
+    def _windows(self, text: Text) -> list[Draft]:
+        if not text.text.strip():
+            return []
+        ids = self._vocabulary.raw(text.text)
+        if self._bos and ids[:1] == self._bos:
+            del ids[0]
+        if text.ends and ids[-1:] != self._eos:
+            ids += self._eos
+        width = self.recipe.seq_len - len(self._bos)
+        windows = [self._bos + ids[start : start + width] for start in range(0, len(ids), width)]
+        if windows and len(windows[-1]) == 1:  # a token is learned from the one before it
+            windows[-1] = ids[-2:]
+        return [(each, bytearray(b"\0" + b"\1" * (len(each) - 1))) for each in windows if len(each) > 1]
+
+    def _documents(self, conversation: Conversation, notes: set[str]) -> list[Draft]:
+        vocabulary, limit, loss_on = self._vocabulary, self.recipe.seq_len, self.recipe.loss_on
+        template = self._tool_template if conversation.tools else self._template
+        messages, tools = template.fit(conversation, notes), conversation.tools
+        if vocabulary.spells_control(repr((messages, tools))):
+            notes.add("spell a special token, which is read as plain text")
+            messages, tools = vocabulary.escaped(messages), vocabulary.escaped(tools)
+        answers = conversation.answers[-1:] if loss_on == "last" else conversation.answers
+        if answers and answers[0] == 0:
+            notes.add("open with an answer, which follows no prompt and is not learned")
+            answers = answers[1:]
+
+        documents: list[Draft] = []
+        for position in answers:
+            prompt, answer = template.turn(messages, position, tools, notes)
+            context, ids = vocabulary.encode(prompt), vocabulary.encode(prompt + answer)
+            if len(context) >= limit:
+                notes.add(CUT)
+                break
+            if ids[: len(context)] != context:  # a token spans the seam, but inference has the prompt's tokens as given
+                ids = context + vocabulary.continuation(answer)
+            if not messages[position]["content"].strip() and "tool_calls" not in messages[position]:
+                notes.add("have an empty answer, which teaches the model to stop at once")
+            if len(ids) > limit:
+                notes.add(CUT)
+                del ids[limit:]
+            before, learned = documents[-1] if documents else ([], bytearray())
+            if before and context[: len(before)] == before:
+                documents.pop()
+            elif loss_on == "all":  # what an earlier document has taught is not taught again
+                shared = next((i for i, (a, b) in enumerate(zip(before, context, strict=False)) if a != b), 0)
+                learned = bytearray(max(1, shared))
+            else:
+                learned = bytearray()
+            learned += (b"\1" if loss_on == "all" else b"\0") * (len(context) - len(learned))
+            documents.append((ids, learned + b"\1" * (len(ids) - len(context))))
+        return documents

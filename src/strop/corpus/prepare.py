@@ -1,0 +1,130 @@
+"""From a job to its examples."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.corpus import store
+from strop.corpus.cache import cached
+from strop.corpus.encoder import Recipe
+from strop.corpus.progress import shown
+from strop.corpus.readers import Row
+from strop.corpus.shapes import named_columns
+from strop.corpus.sources import Source, locate, sources
+from strop.corpus.store import Examples
+from strop.corpus.tokenizer import given_template, saved_tokenizer
+from strop.corpus.workers import encode
+from strop.job import Job, UserError
+from strop.job.job import Data
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Examples
+    held_out: Examples | None
+    # Equal exactly when tokens, masks and split are.
+    fingerprint: str
+    # The tokenizer, saved with the template that made these examples.
+    tokenizer: Path
+    # The tokens that end an answer in that template, and raw text if there is any.
+    stop_ids: tuple[int, ...]
+    largest_id: int
+    # Which template that is, in words.
+    template: str
+    # What befell the rows: each entry has a kind (shape, cut, dropped or note), what, rows and the place of the first.
+    tally: list[dict[str, Any]]
+    eval_tally: list[dict[str, Any]]
+
+    def summary(self) -> list[str]:
+        lines = [f"data: {_counts(self.train)}; template: {self.template}", *remarks(self.tally)]
+        if self.held_out is not None:
+            lines += [f"held out: {_counts(self.held_out)}", *remarks(self.eval_tally)]
+            if leaked := int(np.isin(self.held_out.digests, self.train.digests).sum()):
+                lines.append(f"  {leaked:,} of them are in the training data too, which flatters the held-out loss")
+        return [printable(line) for line in lines]
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that data cannot steer a terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
+def remarks(tally: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"  {'dropped: ' if each['kind'] == 'dropped' else ''}rows that {each['what']}: {each['rows']:,}"
+        f" (first: {each['first']})"
+        for each in tally
+        if each["kind"] != "shape"
+    ]
+
+
+def _counts(examples: Examples) -> str:
+    tokens, learned = int(examples.lengths.sum()), examples.learned_tokens
+    return f"{len(examples):,} examples, {tokens:,} tokens, {learned:,} learned ({learned / tokens:.0%})"
+
+
+def check(job: Job) -> None:
+    """Refuse what can be seen to be wrong without reading the data."""
+    if isinstance(job.data, tuple) and not job.data:
+        raise UserError("DATA is missing. Give a file, a folder or a Hub data set.")
+    locate(job.data)
+    locate(job.eval_data)
+    named_columns(job.columns)
+    given_template(job.template)
+
+
+def prepare(job: Job) -> Prepared:
+    check(job)
+    saved = saved_tokenizer(job)
+    recipe = Recipe(saved, job.seq_len, job.loss_on, named_columns(job.columns), job.skip_bad_rows)
+    train, report = _stored(job.data, job.max_rows, recipe)
+    held_out, reports, split = None, [report], b""
+    if not isinstance(job.eval_data, tuple) or job.eval_data:
+        held_out, eval_report = _stored(job.eval_data, None, recipe)
+        reports.append(eval_report)
+    elif job.holdout:
+        count = max(1, round(job.holdout * len(train)))
+        if count >= len(train):
+            raise UserError(f"--holdout {job.holdout:g} leaves none of {len(train)} examples to train on. Lower it.")
+        # NumPy promises the stream of RandomState for good, so a resumed run gets the same split after an upgrade.
+        order = np.random.RandomState(np.random.MT19937(job.seed)).permutation(len(train))
+        withheld = np.sort(order[:count])
+        train, held_out, split = train.subset(np.sort(order[count:])), train.subset(withheld), withheld.tobytes()
+    return Prepared(
+        train,
+        held_out,
+        fingerprint=hashlib.sha256(" ".join(each["digest"] for each in reports).encode() + split).hexdigest(),
+        tokenizer=saved / "tokenizer",
+        stop_ids=tuple(report["stop_ids"]),
+        largest_id=max(each["largest_id"] for each in reports),
+        template=json.loads((saved / "facts.json").read_bytes())["origin"],
+        tally=report["tally"],
+        eval_tally=reports[1]["tally"] if reports[1:] else [],
+    )
+
+
+def _stored(data: Data, max_rows: int | None, recipe: Recipe) -> tuple[Examples, dict[str, Any]]:
+    found = sources(data, max_rows)
+
+    def make(folder: Path) -> None:
+        with closing(shown(_rows(found, max_rows))) as rows:
+            report = store.write(folder, encode(rows, recipe))
+        if not report["examples"]:
+            reasons = printable(";".join(remarks(report["tally"])).strip()) or "it has no rows"
+            raise UserError(f"{found[0].key[0]} leaves nothing to learn: {reasons}.")
+
+    settings = [recipe.tokenizer.name, recipe.seq_len, recipe.loss_on, recipe.columns, recipe.skip_bad_rows, max_rows]
+    return store.load(cached("data", [[source.key for source in found], settings], make))
+
+
+def _rows(found: list[Source], max_rows: int | None) -> Iterator[tuple[Row, float]]:
+    rows = ((row, (index + share) / len(found)) for index, each in enumerate(found) for row, share in each.rows())
+    for count, (row, share) in enumerate(islice(rows, max_rows), 1):
+        yield row, max(share, count / max_rows) if max_rows else share

@@ -1,0 +1,129 @@
+"""What DATA names: files, folders, Hub data sets, or the rows themselves."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from strop.corpus.cache import file_digest
+from strop.corpus.readers import KINDS, Row, data_files, format_of, python_rows, read, without_nulls
+from strop.job import UserError
+from strop.job.errors import suggestion
+from strop.job.job import Data
+
+
+@dataclass(frozen=True)
+class Source:
+    # Equal keys mean equal rows.
+    key: Any
+    # Each row, with the share of the source that has been read.
+    rows: Callable[[], Iterator[tuple[Row, float]]]
+
+
+@dataclass(frozen=True)
+class HubSet:
+    name: str
+    config: str | None = None
+    split: str | None = None
+    file: str | None = None
+
+
+def locate(data: Data) -> list[Path | HubSet]:
+    """The files and Hub sets that `data` names, without reading any."""
+    return [place for name in data for place in _places(str(name))] if _is_names(data) else []
+
+
+def sources(data: Data, max_rows: int | None) -> list[Source]:
+    if not _is_names(data):
+        return [_given("the data", data, max_rows)]
+    return [_file(str(each), each) if isinstance(each, Path) else _hub(each, max_rows) for each in locate(data)]
+
+
+def _is_names(data: Data) -> bool:
+    return isinstance(data, tuple) and all(isinstance(name, str) for name in data)
+
+
+def _places(name: str) -> list[Path] | list[HubSet]:
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        files = data_files(each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file())
+        if not files:
+            raise UserError(f"{name} holds no data files. strop reads {KINDS}.")
+        splits = [[file for file in files if re.search(rf"(^|[/_.-])({words})[/_.-]", file)] for words in _SPLITS]
+        if splits[0] and (others := [file for file in splits[1] if file not in splits[0]]):
+            raise UserError(f"{name} holds both {splits[0][0]} and {others[0]}. Name the files to train on.")
+        return [path / file for file in files]
+    if os.path.exists(path):
+        if not format_of(name) or not path.is_file():
+            raise UserError(f"{name} is not a kind of file that strop reads. Save it as one of {KINDS}.")
+        return [path]
+    repository, *options = name.split(":")
+    if format_of(repository) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+        near = suggestion(path.name, os.listdir(path.parent)) if os.access(path.parent, os.R_OK | os.X_OK) else ""
+        raise UserError(f"{name}: no such file or folder.{near or ' A Hub data set is named OWNER/NAME.'}")
+    chosen = {key: value for key, _, value in (option.partition("=") for option in options) if value}
+    if len(chosen) < len(options) or not (chosen.keys() <= {"config", "split"} or chosen.keys() == {"file"}):
+        raise UserError(f"{name}: write OWNER/NAME, then :config=NAME and :split=NAME, or else :file=PATH.")
+    if "file" in chosen and not format_of(chosen["file"]):
+        raise UserError(f"{chosen['file']} is not a kind of file that strop reads: {KINDS}.")
+    return [HubSet(repository, **chosen)]
+
+
+_SPLITS = ("train", "test|validation|valid|val|dev|eval")
+
+
+def _file(name: str, path: Path) -> Source:
+    def rows() -> Iterator[tuple[Row, float]]:
+        with open(path, "rb") as stream:
+            size, share = path.stat().st_size or 1, 0.0
+            for index, row in enumerate(read(name, stream)):
+                if index % 256 == 0 or row.size > 4096:
+                    share = stream.tell() / size
+                yield row, share
+
+    return Source([name, file_digest(path)], rows)
+
+
+def _given(name: str, data: Iterable[Any], max_rows: int | None) -> Source:
+    if hasattr(data, "iterrows"):  # a pandas table would give the names of its columns
+        data = data.to_dict("records")  # type: ignore[attr-defined]
+    from_arrow = type(data).__module__.startswith("datasets.")
+    if isinstance(data, Iterator) or not hasattr(data, "__len__"):  # it is read twice
+        data = list(islice(data, max_rows))
+
+    def rows() -> Iterator[tuple[Row, float]]:
+        total = len(data)  # type: ignore[arg-type]
+        for row in python_rows(name, islice(map(without_nulls, data) if from_arrow else data, max_rows)):
+            yield row, row.number / total
+
+    digest = hashlib.sha256()
+    for row, _ in rows():
+        digest.update(f"{row.value}\n".encode(errors="surrogatepass"))
+    return Source([name, digest.hexdigest()], rows)
+
+
+def _hub(hub: HubSet, max_rows: int | None) -> Source:
+    try:
+        if hub.file:
+            import huggingface_hub
+
+            path = huggingface_hub.hf_hub_download(hub.name, hub.file, repo_type="dataset")
+            return _file(f"{hub.name}/{hub.file}", Path(path))
+
+        import datasets
+
+        # With a row limit, only the start of the set is downloaded.
+        rows = datasets.load_dataset(hub.name, hub.config, split=hub.split or "train", streaming=bool(max_rows))
+        return _given(hub.name, rows, max_rows)
+    except UserError:
+        raise
+    except Exception as error:  # these libraries raise all kinds, and their messages list the configs and splits
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"{hub.name} is no file or folder, and did not load from the Hub ({reason:.400}). Check the name, "
+            "choose with :config=NAME or :split=NAME after it, or `hf auth login` for a private set."
+        ) from None

@@ -1,0 +1,186 @@
+"""A chat template, and how to find an answer in it.
+
+An answer's context is what inference feeds: the messages before it, rendered with the generation prompt. The answer
+is what rendering one more message adds to that, up to the token that stops it. Nothing is searched for in the text, and
+no template is known by name: what one can do is found by rendering a few probes.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from strop.corpus.conversation import BadRow, Conversation
+from strop.job import UserError
+
+Message = dict[str, Any]
+# A job must give the same tokens on any day. This is the date that Llama's templates fall back on.
+DATE = datetime(2024, 7, 26)
+_OTHER = "Give --template a template that has."
+
+_QUESTION = {"role": "user", "content": "Probe question"}
+_ANSWER = {"role": "assistant", "content": "Probe answer"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "Probe", "parameters": _SCHEMA}}]
+_CALL = {"type": "function", "id": "probe0000", "function": {"name": "probe_call", "arguments": {"x": "y"}}}
+_CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+
+
+class _Generation(Extension):
+    """Accepts the `{% generation %}` markers that some templates have. They are not needed."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compile(source: str) -> jinja2.Template:
+    """In the environment that transformers gives templates, which is slow to import."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(raise_exception=_raise, strftime_now=DATE.strftime)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"the chat template, line {error.lineno}: {error.message} Mend it, or give another.") from None
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, str], added: Mapping[str, bool]) -> None:
+        """`variables` are bos_token and its like; `added` says of each added token whether it is special."""
+        self._source, self._compiled = source, _compile(source)
+        self._variables = {**self._compiled.globals, **variables, "documents": None}
+        try:
+            prompt, whole = self.render([_QUESTION], None, True), self.render([_QUESTION, _ANSWER], None, False)
+        except BadRow as error:
+            raise UserError(f"even for one question and its answer, {error}") from None
+        if _QUESTION["content"] not in prompt or _ANSWER["content"] not in whole:
+            raise UserError("the chat template does not write the messages. Give --template a Jinja chat template.")
+        # What the generation prompt writes beyond the opening of a finished answer, such as "<think>\n".
+        self._prefill = prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+        self._opens_thought = self._prefill.strip() == "<think>"
+
+        tail = whole.rpartition(_ANSWER["content"])[2]
+        closers = sorted((not added[token], tail.find(token), -len(token), token) for token in added if token in tail)
+        self.lacks_stop = not closers
+        if self.lacks_stop and "eos_token" not in variables:
+            raise UserError("the tokenizer has no end-of-text token to stop answers with. Set its eos_token.")
+        self.stop = closers[0][-1] if closers else variables["eos_token"]
+        self._trailer = tail.partition(self.stop)[2] if closers else tail[len(tail.rstrip()) :]
+
+        call = self._probe([_QUESTION, _CALLER], _TOOLS)
+        result = {"role": "tool", "content": "Probe result", "tool_call_id": _CALL["id"]}
+        thought = _ANSWER | {"reasoning_content": "Probe thought"}
+        self._has_calls, self._has_tools = "probe_call" in call, "probe_tool" in call
+        self._has_results = "Probe result" in self._probe([_QUESTION, _CALLER, result], _TOOLS)
+        self._has_reasoning = "Probe thought" in self._probe([_QUESTION, _aliased(thought)], None)
+        system = self._probe([{"role": "system", "content": "Probe system"}, _QUESTION], None, prompt=True)
+        self._drops_system = bool(system) and "Probe system" not in system
+
+        ends = [token for token in added if call.removesuffix(self._trailer).rstrip().endswith(token)]
+        self.stops = tuple(dict.fromkeys([self.stop, *(ends if self._has_calls and closers else ())]))
+        self.turn_tokens = {token for token in added if token in whole}
+
+    def render(self, messages: list[Message], tools: Any, prompt: bool, thinking: bool = False) -> str:
+        variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        if thinking:
+            variables["enable_thinking"] = True
+        try:
+            # Template.render would copy the globals through a ChainMap, which takes as long as a short template does.
+            return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
+        except Exception as error:  # a template is a program, and fails in any of Python's ways
+            raise BadRow(f"the chat template fails: {error!s:.300} (change the row, or give --template).") from None
+
+    def _probe(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+        try:
+            return self.render(messages, tools, prompt)
+        except BadRow:
+            return ""
+
+    def fit(self, conversation: Conversation, notes: set[str]) -> list[Message]:
+        """The messages as this template takes them. What it would lose is refused, or goes into `notes`."""
+        if conversation.tools and not self._has_tools:
+            notes.add("have tool schemas, which the template leaves out")
+        messages = []
+        for message in conversation.messages:
+            if "tool_calls" in message and not self._has_calls:
+                raise BadRow(f"the row has a tool call, and the chat template has no place for one. {_OTHER}")
+            if message["role"] == "tool" and not self._has_results:
+                raise BadRow(f"the row has a tool's result, and the chat template has no place for one. {_OTHER}")
+            if message["role"] == "system" and self._drops_system:
+                raise BadRow(f"the row has a system message, and the chat template has no place for one. {_OTHER}")
+            if message["role"] == "assistant" and self._has_reasoning:
+                message = _aliased(_parted(message))
+            elif "reasoning_content" in message and not self._opens_thought:
+                notes.add("have reasoning, which the template leaves out; to learn it, put it in the content")
+            messages.append(message)
+        return messages
+
+    def turn(self, messages: list[Message], position: int, tools: Any, notes: set[str]) -> tuple[str, str]:
+        """The context of the answer at `position`, and the answer as the model should write it, with its stop token."""
+        history, message = messages[:position], messages[position]
+        if self._opens_thought:
+            message = _parted(message)
+        thinking = "reasoning_content" in message
+        context = self.render(history, tools, True, thinking)
+        whole = self.render([*history, message], tools, False, thinking)
+        prompt = context
+        if not whole.startswith(context.removesuffix(self._prefill)):
+            # The answer changes how the history is written, so see how it is written after no history to speak of.
+            prompt = self.render([_QUESTION], None, True, thinking)
+            whole, actual = self.render([_QUESTION, message], None, False, thinking), whole
+            opening = prompt.removesuffix(self._prefill)
+            if not whole.startswith(opening) or not actual.endswith(whole[len(opening) :]):
+                raise BadRow("the chat template writes this answer in a way that its prompt cannot lead to. Mend it.")
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:
+            answer = whole[len(prompt) - len(self._prefill) :]
+            if self._opens_thought:
+                answer = f"{message.get('reasoning_content', '').strip()}\n</think>\n\n{answer}"
+
+        for call in (calls := [call["function"]["name"] for call in message.get("tool_calls", ())]):
+            if answer.count(call) < calls.count(call):
+                raise BadRow("the chat template writes only one tool call to a message. Give each call its own.")
+        if message["content"].rpartition("</think>")[2].strip() not in answer:
+            notes.add("have an answer with text that the template leaves out, as some do beside a tool call")
+        return context, self._stopped(answer)
+
+    def _stopped(self, answer: str) -> str:
+        answer = answer.removesuffix(self._trailer)
+        if self.lacks_stop:
+            return answer + self.stop
+        return answer if answer.endswith(self.stops) else answer.rstrip().removesuffix(self.stop) + self.stop
+
+
+def _parted(message: Message) -> Message:
+    """With reasoning that is written into the content moved to its own field."""
+    thought, closed, content = message["content"].partition("</think>")
+    if not closed or "reasoning_content" in message:
+        return message
+    thought = thought.strip().removeprefix("<think>").strip()
+    return message | {"content": content.lstrip("\n")} | ({"reasoning_content": thought} if thought else {})
+
+
+def _aliased(message: Message) -> Message:
+    """With the reasoning under each of the names that templates read."""
+    reasoning = message.get("reasoning_content")
+    return message | {"thinking": reasoning, "reasoning": reasoning} if reasoning else message

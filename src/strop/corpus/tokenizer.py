@@ -1,0 +1,116 @@
+"""The job's tokenizer with the job's template, saved as the run will carry it.
+
+transformers decides what a model's files mean, since inference will ask it too. It is asked once for each tokenizer.
+"""
+
+import json
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from strop.corpus.cache import cached, file_digest
+from strop.corpus.template import Template
+from strop.job import Job, UserError
+from strop.job.source import fetch, read_json
+
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"]
+_FILES = [
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("config.json", "generation_config.json", "adapter_config.json"),
+]
+# Base models of the Qwen and Llama families come with their chat siblings' template, but never learned its tokens.
+_BORROWED_STOPS = ("<|im_end|>", "<|eot_id|>")
+_MOST_BYTES = 2**20
+
+
+def given_template(name: str | None) -> str | None:
+    """The text of the template file that --template names, or the built-in name as it is."""
+    if name in (None, "alpaca", "model"):
+        return name
+    try:
+        with open(Path(str(name)).expanduser(), encoding="utf-8-sig") as file:
+            source = file.read(_MOST_BYTES + 1)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UserError(f"--template {name}: {reason}. Give a Jinja file, alpaca or model.") from None
+    if len(source) > _MOST_BYTES or "messages" not in source:
+        raise UserError(f"--template {name} is no chat template. Give a Jinja file, under 1 MiB, that uses `messages`.")
+    return source
+
+
+def saved_tokenizer(job: Job) -> Path:
+    """A folder with `tokenizer/` as transformers saves it, and `facts.json` for working without transformers."""
+    source, template = _folder(job.tokenizer or job.model), given_template(job.template)
+    files = {path.name: file_digest(path) for pattern in _FILES for path in sorted(source.glob(pattern))}
+    versions = [version(library) for library in ("transformers", "tokenizers", "jinja2")]
+    return cached("tokenizers", [files, template, versions], lambda folder: _save(source, template, folder))
+
+
+def _folder(name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        raise UserError(f"{name} is a file, not a folder with a tokenizer. Give --tokenizer a folder or a Hub name.")
+    folder = fetch(name, _FILES)
+    if not _has_vocabulary(folder) and (folder / "adapter_config.json").is_file():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        folder = fetch(str(base), _FILES) if base else folder
+    if not _has_vocabulary(folder):
+        raise UserError(f"{name} holds no tokenizer. Give one with --tokenizer.")
+    return folder
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
+def _save(source: Path, template: str | None, folder: Path) -> None:
+    # An import statement that waits for another thread's import gets the module that transformers then replaces.
+    import_module("transformers")
+    loader = import_module("transformers").AutoTokenizer
+    try:
+        tokenizer = loader.from_pretrained(source, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # the loaders raise all kinds, plain Exception among them
+        reason = " ".join(str(error).split())
+        raise UserError(f"the tokenizer in {source} does not load ({reason:.300}). Give --tokenizer.") from None
+    backend.no_truncation()
+    backend.no_padding()
+    variables = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
+    added = {token: special for token, special in added.items() if token.strip()}
+    adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+
+    own = tokenizer.chat_template
+    if not own and (source / "chat_template.json").is_file():  # where models with a vision tower keep theirs
+        own = read_json(source / "chat_template.json").get("chat_template")
+    named = own if isinstance(own, dict) else {"default": own}
+    origin = "the model's"
+    if template == "model" and not named.get("default"):
+        raise UserError("the model has no chat template. Give --template a Jinja file, or alpaca.")
+    if template == "alpaca":
+        origin = "alpaca"
+    elif template not in (None, "model"):
+        origin, named = "from --template", {"default": template}
+    elif not named.get("default"):
+        origin = "alpaca, since the model has none"
+    elif template is None:
+        stop = Template(named["default"], variables, added).stop
+        if stop in _BORROWED_STOPS and _never_stops_at(backend.token_to_id(stop), tokenizer.eos_token_id, source):
+            origin = f"alpaca, since this base model never learned {stop} (--template model insists on its own)"
+    if origin.startswith("alpaca"):
+        alpaca = Path(__file__).with_name("alpaca.jinja").read_text(encoding="utf-8")
+        named = {"default": ("{{- bos_token }}\n" if adds_bos else "") + alpaca}
+
+    tokenizer.chat_template = named if len(named) > 1 else named["default"]
+    tokenizer.save_pretrained(folder / "tokenizer")
+    facts = {"templates": named, "origin": origin, "variables": variables, "added": added, "adds_bos": adds_bos}
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+def _never_stops_at(stop: int, eos: int | None, source: Path) -> bool:
+    paths = [source / "config.json", source / "generation_config.json"]
+    declared: list[Any] = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
+    ids = [each for value in declared for each in (value if isinstance(value, list) else [value]) if each is not None]
+    return bool(ids) and eos is not None and stop not in [*ids, eos]

@@ -1,0 +1,100 @@
+"""From text to token ids, exactly as the tokenizer gives them, but without tokenising anything twice."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from strop.corpus.conversation import BadRow
+
+# A Unicode noncharacter. Put inside a control token's spelling, it carries that spelling through a template as text.
+_BREAK = "\ufdd0"
+_NOT_TEXT = "the row holds half of a surrogate pair, which is no character. Remove it, and save the file as UTF-8."
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+class Vocabulary:
+    def __init__(self, file: Path, turn_tokens: Collection[str]) -> None:
+        self._file, self.tokenizer = file, Tokenizer.from_file(str(file))
+        added = list(self.tokenizer.get_added_tokens_decoder().values())
+        self._control = {token.content for token in added if token.special or token.content in turn_tokens}
+        self._control -= {"<think>", "</think>"}  # data spells these on purpose
+        self._controls = re.compile(f"({_any_of(self._control)})")
+        # A tokenizer cuts text at added tokens before all else, so the pieces that begin with one are independent,
+        # and a system prompt or an earlier turn is tokenised once. That fails for tokens that look to their left.
+        cuts = [
+            token.content
+            for token in added
+            if token.content in turn_tokens
+            and not (token.lstrip or token.single_word or (token.normalized and self.tokenizer.normalizer))
+            and not any(token.content in other.content[1:] for other in added)
+        ]
+        self._pieces = re.compile(f"(?={_any_of(cuts)})").split
+        self._piece = lru_cache(maxsize=256)(self._encode_piece)
+
+    def id_of(self, token: str) -> int:
+        return self.raw(token)[-1]
+
+    def raw(self, text: str) -> list[int]:
+        """The ids of `text`, in which a special token's spelling is that token."""
+        return _ids(self.tokenizer, text)
+
+    def escaped(self, value: Any) -> Any:
+        """`value`, with the control tokens that its strings spell made plain text for `encode`."""
+        if isinstance(value, str):
+            return self._controls.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return [self.escaped(item) for item in value] if isinstance(value, list) else value
+
+    def spells_control(self, text: str) -> bool:
+        return self._controls.search(text) is not None
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in self._pieces(text):
+            ids += self._piece(piece)
+        return ids
+
+    def continuation(self, text: str) -> list[int]:
+        """The ids of `text` as a model would write it after other tokens: with no space put before it."""
+        ids = []
+        for index, part in enumerate(self._controls.split(text)):
+            ids += [self.id_of(part)] if index % 2 else _ids(self._plain, part.replace(_BREAK, ""))
+        return ids
+
+    def _encode_piece(self, piece: str) -> list[int]:
+        return self.continuation(piece) if _BREAK in piece else self.raw(piece)
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer without control tokens, and without the space that SentencePiece puts before a text."""
+        spec = json.loads(self._file.read_bytes())
+        for token in spec["added_tokens"]:
+            token["special"] = token["content"] in self._control
+        for stage in ("normalizer", "pre_tokenizer"):
+            spec[stage] = json.loads(json.dumps(spec[stage]), object_hook=_without_prefix)
+        tokenizer = Tokenizer.from_str(json.dumps(spec))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    changes = {"prepend_scheme": "never", "add_prefix_space": False}
+    return step | {key: value for key, value in changes.items() if key in step}
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
+    except (TypeError, UnicodeError):
+        raise BadRow(_NOT_TEXT) from None

@@ -1,0 +1,108 @@
+"""Encoding in parallel.
+
+Workers are fresh interpreters that talk through pipes. A fork is unsafe beside CUDA and threads, and multiprocessing's
+spawn would run the user's script again.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from strop.corpus.encoder import Encoded, Encoder, Recipe
+from strop.corpus.readers import Row
+from strop.job import RunError, UserError
+
+BATCH_CHARACTERS = 2**17
+# Up to this many batches, about a second's work, are done sooner than workers would start.
+FEW_BATCHES = 12
+MOST_WORKERS = 8
+
+
+def encode(rows: Iterable[Row], recipe: Recipe) -> Iterator[Encoded]:
+    """The rows' examples, batch by batch, in order."""
+    batches = _batches(rows)
+    head = list(islice(batches, FEW_BATCHES + 1))
+    workers = min(MOST_WORKERS, cores())
+    if len(head) <= FEW_BATCHES or workers == 1:
+        return map(Encoder(recipe), chain(head, batches))
+    return _in_parallel(chain(head, batches), recipe, workers)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += row.size + 64  # a row costs time, however short
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _in_parallel(batches: Iterable[list[Row]], recipe: Recipe, workers: int) -> Iterator[Encoded]:
+    processes: list[subprocess.Popen[bytes]] = []
+    own = threading.local()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TOKENIZERS_PARALLELISM": "false"}
+
+    def work(batch: list[Row]) -> Encoded:
+        if not hasattr(own, "process"):
+            # In a session of its own, so that Ctrl-C reaches only us. It ends when its input closes.
+            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+            own.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+            processes.append(own.process)
+        try:
+            _send((recipe, batch), own.process.stdin)
+            result = pickle.load(own.process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise RunError(f"a tokenising process ended with status {own.process.wait()}. Is memory short?") from None
+        if isinstance(result, UserError):
+            raise result
+        return result
+
+    pool = ThreadPoolExecutor(workers)
+    pending: deque[Future[Encoded]] = deque()
+    try:
+        for batch in batches:
+            pending.append(pool.submit(work, batch))
+            if len(pending) > 3 * workers:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for process in processes:
+            process.kill()
+            with suppress(OSError):
+                process.communicate()
+
+
+def _send(value: Any, stream: Any) -> None:
+    pickle.dump(value, stream)
+    stream.flush()
+
+
+def _serve() -> None:
+    encoder = None
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            recipe, batch = pickle.load(sys.stdin.buffer)
+            try:
+                encoder = encoder or Encoder(recipe)
+                _send(encoder(batch), sys.stdout.buffer)
+            except UserError as error:
+                _send(error, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _serve()
