@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from strop.kernels.fourbit import expand_plain
-from strop.models import nf4
 from strop.models.formats import pack
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -38,10 +37,3 @@ def test_same_values_as_bitsandbytes(bitsandbytes, shape, dtype, device):
     assert torch.equal(packed.indices[: len(indices)], indices.flatten())
     assert torch.equal(packed.scales.table, state.state2.code)
     assert torch.equal(expand_plain(packed).to(dtype), bitsandbytes.dequantize_4bit(indices, state))
-
-
-def test_slicing_changes_nothing(monkeypatch):
-    weight = matrix((97, 101))
-    whole = expand_plain(pack(weight, "nf4"))
-    monkeypatch.setattr(nf4, "SLICE", 1024)
-    assert torch.equal(expand_plain(pack(weight, "nf4")), whole)

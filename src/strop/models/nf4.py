@@ -16,6 +16,7 @@ from strop.kernels.fourbit import SCALE_BLOCK, CodedScales, Packed
 
 GROUP = 64
 SLICE = 2**23  # weights worked on at once, which bounds the temporaries
+TINY = torch.finfo(torch.float32).tiny
 
 # Quantiles of a normal distribution, from the QLoRA paper (arXiv 2305.14314).
 LEVELS = (
@@ -60,7 +61,7 @@ def slices(weight: Tensor, group: int) -> Iterator[Tensor]:
 def normalised(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each row over its largest magnitude, and those magnitudes, in fp32."""
     peaks = rows.abs().amax(1).float()
-    factors = peaks.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()
+    factors = peaks.clamp(min=TINY).reciprocal()
     return rows.float() * factors[:, None], peaks
 
 
