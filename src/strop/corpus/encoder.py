@@ -10,7 +10,7 @@ from pathlib import Path
 
 from strop.corpus.conversation import BadRow, Conversation, Refused, Text
 from strop.corpus.jsontext import parse
-from strop.corpus.readers import Row
+from strop.corpus.rows import Row
 from strop.corpus.shapes import Columns, interpret
 from strop.corpus.template import Template
 from strop.corpus.vocabulary import Vocabulary
@@ -46,7 +46,7 @@ class Encoded:
     # Rows by (kind, what): kind is shape, note, dropped or cut. `first` has the place of the first of each.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
     first: dict[tuple[str, str], str] = field(default_factory=dict)
-    stops: set[int] = field(default_factory=set)
+    stops: list[int] = field(default_factory=list)
 
     def add(self, documents: list[Draft]) -> None:
         start = len(self.ids)
@@ -72,14 +72,13 @@ class Encoder:
         for_tools = facts["templates"].get("tool_use")
         self._tool_template = Template(for_tools, variables, facts["added"]) if for_tools else self._template
         self._vocabulary = Vocabulary(recipe.tokenizer / "tokenizer" / "tokenizer.json", self._template.turn_tokens)
-        self._before_input = "\n\n### Input:\n" if facts["origin"].startswith("alpaca") else "\n\n"
         to_id = self._vocabulary.id_of
         self._bos = [to_id(variables["bos_token"])] if facts["adds_bos"] else []
         self._eos = [to_id(variables["eos_token"])] if "eos_token" in variables else []
-        self._stops = {to_id(stop) for stop in (*self._template.stops, *self._tool_template.stops)}
+        self._stops = [to_id(stop) for stop in (*self._template.stops, *self._tool_template.stops)]
 
     def __call__(self, rows: Iterable[Row]) -> Encoded:
-        result = Encoded(stops=set(self._stops))
+        result = Encoded(stops=self._stops)
         for row in rows:
             try:
                 self._add(row, result)
@@ -94,15 +93,16 @@ class Encoder:
     def _add(self, row: Row, result: Encoded) -> None:
         if isinstance(row.value, BadRow):
             raise row.value
+        item: Conversation | Text
         if isinstance(row.value, Text):
-            item, shape = row.value, "plain text"
+            item, shape = row.value, "text=(the whole file)"
         else:
             value = parse(row.value) if isinstance(row.value, str) else row.value
-            item, shape = interpret(value, self.recipe.columns, self._before_input)  # type: ignore[assignment]
+            item, shape = interpret(value, self.recipe.columns, self._template.before_input)
         notes: set[str] = set()
         if isinstance(item, Text):
             examples, lack = [[window] for window in self._windows(item)], "have no text"
-            result.stops.update(self._eos)
+            result.stops = self._stops + self._eos
         else:
             documents = self._documents(item, notes)
             examples = [documents] if documents else []
@@ -144,7 +144,7 @@ class Encoder:
         documents: list[Draft] = []
         for position in answers:
             prompt, answer = template.turn(messages, position, tools, notes)
-            context, ids = vocabulary.encode(prompt), vocabulary.encode(prompt + answer)
+            context, ids = vocabulary.encode(prompt, limit), vocabulary.encode(prompt + answer, limit)
             if len(context) >= limit:
                 notes.add(CUT)
                 break
@@ -152,6 +152,8 @@ class Encoder:
                 ids = context + vocabulary.continuation(answer)
             if not messages[position]["content"].strip() and "tool_calls" not in messages[position]:
                 notes.add("have an empty answer, which teaches the model to stop at once")
+            if messages[position - 1]["role"] == "user" and not messages[position - 1]["content"].strip():
+                notes.add("have an empty prompt")
             if len(ids) > limit:
                 notes.add(CUT)
                 del ids[limit:]

@@ -2,7 +2,6 @@
 
 import json
 import math
-from decimal import Decimal
 from typing import Any
 
 from strop.corpus.conversation import BadRow, Conversation
@@ -48,15 +47,11 @@ def as_text(value: Any, what: str) -> str:
         return value.spelling
     if isinstance(value, dict) and _is_part(value):
         return _part(value, what)
-    if isinstance(value, bool | int | float | dict):
-        return _dumped(value)
-    if isinstance(value, Decimal):
-        return str(value)
-    raise BadRow(f"{what} holds {type(value).__name__}, not text. Store it as text.")
+    return _dumped(value)
 
 
 def _dumped(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_part(value: Any) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 from strop.corpus import store
 from strop.corpus.cache import cached
 from strop.corpus.encoder import Recipe
-from strop.corpus.progress import shown
-from strop.corpus.readers import Row
+from strop.corpus.progress import printable, shown
+from strop.corpus.rows import Row
 from strop.corpus.shapes import named_columns
 from strop.corpus.sources import Source, locate, sources
 from strop.corpus.store import Examples
@@ -43,20 +43,22 @@ class Prepared:
     eval_tally: list[dict[str, Any]]
 
     def summary(self) -> list[str]:
-        lines = [f"data: {_counts(self.train)}; template: {self.template}", *remarks(self.tally)]
+        lines = [f"data: {_counts(self.train)}"]
+        shapes = [each for each in self.tally if each["kind"] == "shape"]
+        lines += [f"  rows with {each['what']}: {each['rows']:,}" for each in shapes[:5]]
+        if not all(each["what"].startswith("text=") for each in shapes):
+            lines.append(f"  template: {self.template}")
+        lines += _remarks(self.tally)
+        if duplicates := self.train.duplicates:
+            lines.append(f"  examples that repeat an earlier one, and are kept: {duplicates:,}")
         if self.held_out is not None:
-            lines += [f"held out: {_counts(self.held_out)}", *remarks(self.eval_tally)]
+            lines += [f"held out: {_counts(self.held_out)}", *_remarks(self.eval_tally)]
             if leaked := int(np.isin(self.held_out.digests, self.train.digests).sum()):
-                lines.append(f"  {leaked:,} of them are in the training data too, which flatters the held-out loss")
+                lines.append(f"  examples that are in the training data too, and flatter the loss: {leaked:,}")
         return [printable(line) for line in lines]
 
 
-def printable(text: str) -> str:
-    """With control characters spelled out, so that data cannot steer a terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
-
-
-def remarks(tally: list[dict[str, Any]]) -> list[str]:
+def _remarks(tally: list[dict[str, Any]]) -> list[str]:
     return [
         f"  {'dropped: ' if each['kind'] == 'dropped' else ''}rows that {each['what']}: {each['rows']:,}"
         f" (first: {each['first']})"
@@ -66,8 +68,8 @@ def remarks(tally: list[dict[str, Any]]) -> list[str]:
 
 
 def _counts(examples: Examples) -> str:
-    tokens, learned = int(examples.lengths.sum()), examples.learned_tokens
-    return f"{len(examples):,} examples, {tokens:,} tokens, {learned:,} learned ({learned / tokens:.0%})"
+    tokens, learned, plural = int(examples.lengths.sum()), examples.learned_tokens, "s" * (len(examples) != 1)
+    return f"{len(examples):,} example{plural}, {tokens:,} tokens, {learned:,} learned ({learned / tokens:.0%})"
 
 
 def check(job: Job) -> None:
@@ -85,6 +87,10 @@ def prepare(job: Job) -> Prepared:
     saved = saved_tokenizer(job)
     recipe = Recipe(saved, job.seq_len, job.loss_on, named_columns(job.columns), job.skip_bad_rows)
     train, report = _stored(job.data, job.max_rows, recipe)
+    shapes = " ".join(each["what"] for each in report["tally"] if each["kind"] == "shape")
+    for part, column in recipe.columns:
+        if f"{part}=" not in shapes:  # some rows may lack a system prompt and its like, but not all
+            raise UserError(printable(f"--columns names {column!r}, but no row has it. They have {shapes:.200}."))
     held_out, reports, split = None, [report], b""
     if not isinstance(job.eval_data, tuple) or job.eval_data:
         held_out, eval_report = _stored(job.eval_data, None, recipe)
@@ -117,11 +123,14 @@ def _stored(data: Data, max_rows: int | None, recipe: Recipe) -> tuple[Examples,
         with closing(shown(_rows(found, max_rows))) as rows:
             report = store.write(folder, encode(rows, recipe))
         if not report["examples"]:
-            reasons = printable(";".join(remarks(report["tally"])).strip()) or "it has no rows"
-            raise UserError(f"{found[0].key[0]} leaves nothing to learn: {reasons}.")
+            reasons = ";".join(_remarks(report["tally"])).strip() or "it has no rows"
+            raise UserError(f"{found[0].name} leaves nothing to learn: {reasons.rstrip('.')}.")
 
     settings = [recipe.tokenizer.name, recipe.seq_len, recipe.loss_on, recipe.columns, recipe.skip_bad_rows, max_rows]
-    return store.load(cached("data", [[source.key for source in found], settings], make))
+    try:
+        return store.load(cached("data", [[[source.name, source.key] for source in found], settings], make))
+    except UserError as error:
+        raise UserError(printable(str(error))) from None
 
 
 def _rows(found: list[Source], max_rows: int | None) -> Iterator[tuple[Row, float]]:

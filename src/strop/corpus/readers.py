@@ -4,45 +4,30 @@ import bz2
 import csv
 import gzip
 import io
-import json
 import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from datetime import date, time
-from decimal import Decimal
 from itertools import chain
 from pathlib import PurePath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from strop.corpus.conversation import BadRow, Text
-from strop.corpus.jsontext import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, invalid
+from strop.corpus.jsontext import Values
+from strop.corpus.rows import MOST_CHARACTERS, NOT_UTF8, TOO_LONG, Row, python_rows, undecoded, without_nulls
 from strop.job import UserError
 
-
-class Row(NamedTuple):
-    source: str  # as in "chats.jsonl, line"
-    number: int
-    # JSON text, which is left for the workers to parse; or cells by column; or raw text; or why there is no row.
-    value: str | dict[str, Any] | Text | BadRow
-    size: int
-
-    @property
-    def place(self) -> str:
-        return f"{self.source} {self.number}"
-
-
-_BLOCK = 2**18
-_SPACE = re.compile(r"\s*")
+TEXT_BLOCK = 2**22
 
 
 def _text(stream: IO[bytes]) -> IO[str]:
-    return io.TextIOWrapper(stream, encoding="utf-8-sig")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _lines(name: str, text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
+def _lines(name: str, text: IO[str], head: str = "") -> Iterator[str]:
+    lines = chain(io.StringIO(head), iter(lambda: text.readline(MOST_CHARACTERS + 1), ""))
+    for number, line in enumerate(lines, 1):
         if len(line) > MOST_CHARACTERS:
             raise UserError(f"{name}, line {number}: {TOO_LONG}")
         yield line
@@ -51,90 +36,19 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
 def _json(name: str, stream: IO[bytes]) -> Iterator[Row]:
     """JSON and JSON Lines, which people save under each other's names."""
     text = _text(stream)
-    head = text.read(_BLOCK).lstrip()
-    text.seek(0)
-    first, _, rest = (part.strip() for part in head.partition("\n"))
-    if ".json" in PurePath(name.lower()).suffixes:
+    head = text.read(2**16) + text.readline(MOST_CHARACTERS + 1)
+    first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
+    if format_of(name) == ".json":
         by_line = first[:1] + first[-1:] in ("{}", "[]") and bool(rest)
     else:
         by_line = first not in ("[", "{") and (rest[:1] == "[" or not first.startswith("["))
     if not by_line:
-        yield from _Values(name, text).rows()
+        yield from Values(name, head, text).rows()
         return
     source = f"{name}, line"
-    for number, line in enumerate(_lines(name, text), 1):
+    for number, line in enumerate(_lines(name, text, head), 1):
         if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
-            yield Row(source, number, line, len(line))
-
-
-class _Values:
-    """The rows of a JSON document of any size: a list of them, an object around such a list, or one after another."""
-
-    _decode = json.JSONDecoder(strict=False).raw_decode
-    _wrapper = re.compile(r'\{\s*"(data|rows|train|examples|items|records)"\s*:\s*(?=\[)')
-
-    def __init__(self, name: str, text: IO[str]) -> None:
-        self._source, self._text = f"{name}, line", text
-        self._buffer, self._at, self._line = "", 0, 1
-
-    def rows(self) -> Iterator[Row]:
-        while self._peek():
-            if wrapper := self._wrapper.match(self._buffer, self._at):
-                self._move(wrapper.end())
-            if self._take("["):
-                while not self._take("]"):
-                    yield self._value()
-                    if not self._take(",") and self._peek() != "]":
-                        raise self._error("the JSON list needs a comma or its closing bracket here. Is it cut short?")
-                if wrapper and not self._take("}"):
-                    raise self._error(f"the object has more than {wrapper[1]!r}. Save the list of rows alone.")
-            else:
-                yield self._value()
-
-    def _error(self, message: str, later: int = 0) -> UserError:
-        return UserError(f"{self._source} {self._line + later}: {message}")
-
-    def _move(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _fill(self) -> bool:
-        rest = self._buffer[self._at :]
-        self._buffer, self._at = rest + self._text.read(max(_BLOCK, len(rest))), 0
-        return len(self._buffer) > len(rest)
-
-    def _peek(self) -> str:
-        while True:
-            self._move(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._fill():
-                return self._buffer[self._at : self._at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self._at += found
-        return found
-
-    def _value(self) -> Row:
-        self._peek()
-        while True:
-            try:
-                end = self._decode(self._buffer, self._at)[1]
-                break
-            except RecursionError:
-                raise self._error(TOO_DEEP) from None
-            except ValueError as error:
-                at = getattr(error, "pos", self._at)
-                problem = self._error(invalid(self._buffer, error, "this"), self._buffer.count("\n", self._at, at))
-                unfinished = "Unterminated" in str(error) or len(self._buffer) - at < 16
-                if unfinished and len(self._buffer) - self._at > MOST_CHARACTERS:
-                    raise self._error(TOO_LONG) from None
-                if not (unfinished and self._fill()):
-                    raise problem from None
-        if end - self._at > MOST_CHARACTERS:
-            raise self._error(TOO_LONG)
-        row = Row(self._source, self._line, self._buffer[self._at : end], end - self._at)
-        self._move(end)
-        return row
+            yield Row(source, number, BadRow(NOT_UTF8) if undecoded(line) else line, len(line))
 
 
 def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
@@ -146,7 +60,9 @@ def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
         skipped += 1
     else:
         return
-    usual = "\t" if ".tsv" in name.lower() else ","
+    if undecoded(first):
+        raise UserError(f"{name}, line {skipped + 1}: {NOT_UTF8}")
+    usual = "\t" if format_of(name) == ".tsv" else ","
     delimiter = max(usual + ",;\t|", key=re.sub(r'"[^"]*"', "", first).count)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
@@ -160,7 +76,9 @@ def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
         for cells in reader:
             if any(map(str.strip, cells)) and cells != header:
                 value: dict[str, str] | BadRow = {key: cell for key, cell in zip(header, cells, strict=False) if key}
-                if len(cells) < width or any(map(str.strip, cells[width:])):
+                if any(map(undecoded, cells)):
+                    value = BadRow(NOT_UTF8)
+                elif len(cells) < width or any(map(str.strip, cells[width:])):
                     value = BadRow(
                         f"the row has {len(cells)} cells, and the header on line {skipped + 1} has {width}. "
                         f"Begin the file with the columns' names, and put quotes around cells that hold {delimiter!r}."
@@ -176,60 +94,36 @@ def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
 def _plain(name: str, stream: IO[bytes]) -> Iterator[Row]:
     """One text, in blocks that end with a line."""
     text, number = _text(stream), 1
-    block = text.read(_BLOCK) + text.readline(_BLOCK)
+    blocks = iter(lambda: text.read(TEXT_BLOCK) + text.readline(TEXT_BLOCK), "")
+    block = next(blocks, "")
     while block:
-        following = text.read(_BLOCK) + text.readline(_BLOCK)
-        if "\0" in block:
-            raise UnicodeError
-        if following.isspace() and len(following) < _BLOCK:
-            block, following = block + following, ""
-        yield Row(f"{name}, line", number, Text(block, ends=not following), len(block))
+        if bad := undecoded(block):
+            number += block.count("\n", 0, bad.start())
+            raise UserError(f"{name}, line {number}: {NOT_UTF8}")
+        following = next(blocks, "")
+        yield Row(f"{name}, line", number, Text(block, ends=not following.strip()), len(block))
         number, block = number + block.count("\n"), following
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any has, as null: tool schemas and arguments would gain them."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def as_json(row: Any) -> str | BadRow:
-    """A row that Python holds, as a JSON file would."""
-    try:
-        text = json.dumps(row, ensure_ascii=False, default=_listed)
-    except (RecursionError, ValueError):
-        return BadRow(TOO_DEEP)
-    except TypeError as error:
-        return BadRow(f"the row is not plain data ({error}). Give dicts, lists, text and numbers.")
-    return text if len(text) <= MOST_CHARACTERS else BadRow(TOO_LONG)
-
-
-def _listed(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, as pandas gives them
-        return value.tolist()
-    if hasattr(value, "items"):
-        return dict(value.items())
-    if isinstance(value, date | time | Decimal):
-        return str(value)
-    return [{"type": type(value).__name__}]  # refused by name, if its column is used
-
-
-def _parquet(name: str, stream: IO[bytes]) -> Iterator[Row]:
-    import pyarrow
+def _arrow(name: str, stream: IO[bytes]) -> Iterator[Row]:
+    """Parquet, and the Arrow files that `datasets` saves."""
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        if format_of(name) == ".arrow":
+            batches = pyarrow.ipc.open_stream(stream)
+        else:
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
         yield from python_rows(name, map(without_nulls, rows))
     except pyarrow.ArrowException as error:
-        raise UserError(f"{name} is not readable as Parquet ({error!s:.200}). Write or fetch it again.") from None
+        raise OSError(error) from None
 
 
-def python_rows(name: str, rows: Iterable[Any]) -> Iterator[Row]:
-    for number, value in enumerate(map(as_json, rows), 1):
-        yield Row(f"{name}, row", number, value, len(value) if isinstance(value, str) else 0)
+def _zstd(stream: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(stream, "zstd")
 
 
 def _zip(name: str, stream: IO[bytes]) -> Iterator[Row]:
@@ -244,10 +138,15 @@ _FORMATS: dict[str, Callable[[str, IO[bytes]], Iterator[Row]]] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], _json),
     **dict.fromkeys([".csv", ".tsv"], _table),
     **dict.fromkeys([".txt", ".md"], _plain),
-    ".parquet": _parquet,
+    **dict.fromkeys([".parquet", ".arrow"], _arrow),
     ".zip": _zip,
 }
-_COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _zstd,
+}
 KINDS = f"{', '.join(_FORMATS)}, also compressed as {', '.join(_COMPRESSIONS)}"
 
 
@@ -268,7 +167,5 @@ def read(name: str, stream: IO[bytes]) -> Iterator[Row]:
         stream = unpack(stream)
     try:
         yield from _FORMATS[str(format_of(name))](name, stream)
-    except UnicodeError:
-        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8).") from None
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise UserError(f"{name} cannot be read ({error}). Write or fetch it again.") from None
+        raise UserError(f"{name} cannot be read ({error!s:.200}). Write or fetch it again.") from None

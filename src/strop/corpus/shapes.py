@@ -50,6 +50,8 @@ def named_columns(specs: Sequence[str]) -> Columns:
             if parts[name] in columns:
                 raise UserError(f"--columns names the {parts[name]} twice. Keep one.")
             columns[parts[name]] = column
+    if ("text" in columns and len(columns) > 1) or ("messages" in columns and columns.keys() & {"prompt", "input"}):
+        raise UserError("--columns mixes shapes. Name the text, or the messages, or the prompt and the answer.")
     return tuple(columns.items())
 
 
@@ -84,6 +86,8 @@ def _messages(cells: dict[str, Any], before_input: str) -> list[Any]:
         else:
             messages.append(pair)
     if "messages" in cells:
+        if isinstance(cells["messages"], str) and not cells["messages"].lstrip().startswith("["):
+            raise BadRow("the conversation is no list of messages. Give one, or name other columns with --columns.")
         messages += listed(cells["messages"], "the conversation")
     elif _is_messages(cells["prompt"]):
         messages += cells["prompt"]
@@ -101,6 +105,8 @@ def _messages(cells: dict[str, Any], before_input: str) -> list[Any]:
             answer = [{"role": "assistant", "content": as_text(answer, "the answer")}]
             if "reasoning" in cells:
                 answer[0]["reasoning_content"] = cells["reasoning"]
+        elif answer[0].get("role", answer[0].get("from")) in ("system", "user", "human"):
+            raise BadRow("the answer holds the prompt too. Name its column with --columns messages=COLUMN.")
         messages += answer
     system = as_text(cells.get("system", ""), "the system prompt")
     if system.strip() and not (_is_messages(messages) and messages[0].get("role", messages[0].get("from")) == "system"):
@@ -147,7 +153,7 @@ def shape_of(keys: tuple[str, ...], columns: Columns) -> Shape:
         return part in parts
 
     if "text" in named:
-        parts = {"text": parts["text"]}
+        pass
     elif "prompt" not in named and find("messages"):
         find("system"), find("tools")
     elif all([find("prompt"), find("answer")]):

@@ -10,14 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from strop.corpus.cache import file_digest
-from strop.corpus.readers import KINDS, Row, data_files, format_of, python_rows, read, without_nulls
+from strop.corpus.readers import KINDS, data_files, format_of, read
+from strop.corpus.rows import Row, python_rows, without_nulls
 from strop.job import UserError
 from strop.job.errors import suggestion
 from strop.job.job import Data
 
+_SPLITS = ("train", "test|validation|valid|val|dev|eval")
+
 
 @dataclass(frozen=True)
 class Source:
+    name: str
     # Equal keys mean equal rows.
     key: Any
     # Each row, with the share of the source that has been read.
@@ -61,7 +65,8 @@ def _places(name: str) -> list[Path] | list[HubSet]:
         if not format_of(name) or not path.is_file():
             raise UserError(f"{name} is not a kind of file that strop reads. Save it as one of {KINDS}.")
         return [path]
-    repository, *options = name.split(":")
+    repository, colon, rest = name.partition(":")
+    options = re.split(r":(?=\w+=)", rest) if colon else []
     if format_of(repository) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         near = suggestion(path.name, os.listdir(path.parent)) if os.access(path.parent, os.R_OK | os.X_OK) else ""
         raise UserError(f"{name}: no such file or folder.{near or ' A Hub data set is named OWNER/NAME.'}")
@@ -73,9 +78,6 @@ def _places(name: str) -> list[Path] | list[HubSet]:
     return [HubSet(repository, **chosen)]
 
 
-_SPLITS = ("train", "test|validation|valid|val|dev|eval")
-
-
 def _file(name: str, path: Path) -> Source:
     def rows() -> Iterator[tuple[Row, float]]:
         with open(path, "rb") as stream:
@@ -85,10 +87,10 @@ def _file(name: str, path: Path) -> Source:
                     share = stream.tell() / size
                 yield row, share
 
-    return Source([name, file_digest(path)], rows)
+    return Source(name, file_digest(path), rows)
 
 
-def _given(name: str, data: Iterable[Any], max_rows: int | None) -> Source:
+def _given(name: str, data: Iterable[Any], max_rows: int | None, key: Any = None) -> Source:
     if hasattr(data, "iterrows"):  # a pandas table would give the names of its columns
         data = data.to_dict("records")  # type: ignore[attr-defined]
     from_arrow = type(data).__module__.startswith("datasets.")
@@ -100,10 +102,12 @@ def _given(name: str, data: Iterable[Any], max_rows: int | None) -> Source:
         for row in python_rows(name, islice(map(without_nulls, data) if from_arrow else data, max_rows)):
             yield row, row.number / total
 
+    if key:
+        return Source(name, key, rows)
     digest = hashlib.sha256()
     for row, _ in rows():
         digest.update(f"{row.value}\n".encode(errors="surrogatepass"))
-    return Source([name, digest.hexdigest()], rows)
+    return Source(name, digest.hexdigest(), rows)
 
 
 def _hub(hub: HubSet, max_rows: int | None) -> Source:
@@ -118,7 +122,10 @@ def _hub(hub: HubSet, max_rows: int | None) -> Source:
 
         # With a row limit, only the start of the set is downloaded.
         rows = datasets.load_dataset(hub.name, hub.config, split=hub.split or "train", streaming=bool(max_rows))
-        return _given(hub.name, rows, max_rows)
+        # The paths of a downloaded set name its revision and config, which saves a pass over the rows.
+        return _given(
+            hub.name, rows, max_rows, None if max_rows or not rows.cache_files else [hub.split, rows.cache_files]
+        )
     except UserError:
         raise
     except Exception as error:  # these libraries raise all kinds, and their messages list the configs and splits

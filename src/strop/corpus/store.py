@@ -58,6 +58,11 @@ class Examples:
         """A hash of each example's tokens and mask."""
         return self._digests[self._chosen]
 
+    @property
+    def duplicates(self) -> int:
+        ordered = np.sort(self.digests)
+        return int((ordered[1:] == ordered[:-1]).sum())
+
     def documents(self, indices: Iterable[int]) -> list[Document]:
         documents = []
         for index in indices:
@@ -75,7 +80,7 @@ def write(folder: Path, batches: Iterable["Encoded"]) -> dict[str, Any]:
     """Store the batches' examples with a report on them, and return the report."""
     tally: Counter[tuple[str, str]] = Counter()
     first: dict[tuple[str, str], str] = {}
-    stops: set[int] = set()
+    stops: dict[int, None] = {}
     hashes = {name: hashlib.sha256() for name in _ARRAYS}
     largest = examples = 0
     with ExitStack() as stack:
@@ -84,16 +89,20 @@ def write(folder: Path, batches: Iterable["Encoded"]) -> dict[str, Any]:
             for name, file in files.items():
                 file.write(getattr(batch, name))
                 hashes[name].update(getattr(batch, name))
-            tally.update(batch.tally)
-            first = batch.first | first
-            stops |= batch.stops
+            for key, rows in batch.tally.items():
+                place = batch.first[key]
+                if key[0] == "shape" and key not in tally and len(tally) >= 100:  # every row may have keys of its own
+                    key = ("shape", "others")
+                tally[key] += rows
+                first.setdefault(key, place)
+            stops |= dict.fromkeys(batch.stops)
             largest = max(largest, int(np.frombuffer(batch.ids, np.int32).max(initial=0)))
             examples += len(batch.document_counts)
     report = {
         "examples": examples,
         "digest": hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
         "largest_id": largest,
-        "stop_ids": sorted(stops),
+        "stop_ids": list(stops),
         "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
         "tally": [{"kind": k[0], "what": k[1], "rows": rows, "first": first[k]} for k, rows in tally.most_common()],
     }

@@ -22,7 +22,7 @@ from strop.job import UserError
 Message = dict[str, Any]
 # A job must give the same tokens on any day. This is the date that Llama's templates fall back on.
 DATE = datetime(2024, 7, 26)
-_OTHER = "Give --template a template that has."
+_OTHER = "Use another model, or --template."
 
 _QUESTION = {"role": "user", "content": "Probe question"}
 _ANSWER = {"role": "assistant", "content": "Probe answer"}
@@ -50,13 +50,28 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+class _Namespace(jinja2.utils.Namespace):
+    """Templates come from strangers. As in transformers, they may not pose as objects with Python's special names."""
+
+    def __init__(self, /, *arguments: Any, **attributes: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **attributes).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            _raise(f"a namespace cannot hold {name!r}")
+        super().__setitem__(name, value)
+
+
 def _compile(source: str) -> jinja2.Template:
     """In the environment that transformers gives templates, which is slow to import."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _tojson
-    environment.globals.update(raise_exception=_raise, strftime_now=DATE.strftime)
+    environment.globals.update(raise_exception=_raise, strftime_now=lambda pattern: DATE.strftime(pattern))
+    environment.globals.update(namespace=_Namespace, dict=lambda *pairs, **named: dict(*pairs, **named))
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
@@ -66,7 +81,9 @@ def _compile(source: str) -> jinja2.Template:
 class Template:
     def __init__(self, source: str, variables: Mapping[str, str], added: Mapping[str, bool]) -> None:
         """`variables` are bos_token and its like; `added` says of each added token whether it is special."""
-        self._source, self._compiled = source, _compile(source)
+        self._compiled, self._knows_think = _compile(source), "</think>" in source
+        # An Alpaca row's input follows its instruction, under the classic heading where the template knows of that.
+        self.before_input = "\n\n### Input:\n" if "### Input:" in source else "\n\n"
         self._variables = {**self._compiled.globals, **variables, "documents": None}
         try:
             prompt, whole = self.render([_QUESTION], None, True), self.render([_QUESTION, _ANSWER], None, False)
@@ -97,7 +114,7 @@ class Template:
 
         ends = [token for token in added if call.removesuffix(self._trailer).rstrip().endswith(token)]
         self.stops = tuple(dict.fromkeys([self.stop, *(ends if self._has_calls and closers else ())]))
-        self.turn_tokens = {token for token in added if token in whole}
+        self.turn_tokens = {token for token in added if token in whole and not token[0].isalnum()}
 
     def render(self, messages: list[Message], tools: Any, prompt: bool, thinking: bool = False) -> str:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -127,22 +144,31 @@ class Template:
                 raise BadRow(f"the row has a tool's result, and the chat template has no place for one. {_OTHER}")
             if message["role"] == "system" and self._drops_system:
                 raise BadRow(f"the row has a system message, and the chat template has no place for one. {_OTHER}")
-            if message["role"] == "assistant" and self._has_reasoning:
-                message = _aliased(_parted(message))
-            elif "reasoning_content" in message and not self._opens_thought:
-                notes.add("have reasoning, which the template leaves out; to learn it, put it in the content")
-            messages.append(message)
+            thinks = message["role"] == "assistant" and self._has_reasoning
+            messages.append(_aliased(self._parted(message) if thinks else message))
         return messages
 
     def turn(self, messages: list[Message], position: int, tools: Any, notes: set[str]) -> tuple[str, str]:
         """The context of the answer at `position`, and the answer as the model should write it, with its stop token."""
         history, message = messages[:position], messages[position]
         if self._opens_thought:
-            message = _parted(message)
-        thinking = "reasoning_content" in message
-        context = self.render(history, tools, True, thinking)
+            message = self._parted(message)
+        reasoning = message.get("reasoning_content", "").strip()
+        context, answer = self._split(history, message, tools, bool(reasoning))
+        if reasoning not in answer:
+            notes.add("have reasoning, which the template leaves out; to learn it, put it in the content")
+            context, answer = self._split(history, message, tools, False)
+        if message["content"].strip() not in answer:
+            notes.add("have an answer with text that the template leaves out, as some do beside a tool call")
+        if len(calls := message.get("tool_calls", ())) > 1:
+            fewer = message | {"tool_calls": calls[:-1]}
+            if self._split(history, fewer, tools, bool(reasoning))[1] == answer:
+                raise BadRow("the chat template writes only one tool call to a message. Give each call its own.")
+        return context, self._stopped(answer)
+
+    def _split(self, history: list[Message], message: Message, tools: Any, thinking: bool) -> tuple[str, str]:
+        context = prompt = self.render(history, tools, True, thinking)
         whole = self.render([*history, message], tools, False, thinking)
-        prompt = context
         if not whole.startswith(context.removesuffix(self._prefill)):
             # The answer changes how the history is written, so see how it is written after no history to speak of.
             prompt = self.render([_QUESTION], None, True, thinking)
@@ -151,18 +177,9 @@ class Template:
             if not whole.startswith(opening) or not actual.endswith(whole[len(opening) :]):
                 raise BadRow("the chat template writes this answer in a way that its prompt cannot lead to. Mend it.")
         if whole.startswith(prompt):
-            answer = whole[len(prompt) :]
-        else:
-            answer = whole[len(prompt) - len(self._prefill) :]
-            if self._opens_thought:
-                answer = f"{message.get('reasoning_content', '').strip()}\n</think>\n\n{answer}"
-
-        for call in (calls := [call["function"]["name"] for call in message.get("tool_calls", ())]):
-            if answer.count(call) < calls.count(call):
-                raise BadRow("the chat template writes only one tool call to a message. Give each call its own.")
-        if message["content"].rpartition("</think>")[2].strip() not in answer:
-            notes.add("have an answer with text that the template leaves out, as some do beside a tool call")
-        return context, self._stopped(answer)
+            return context, whole[len(prompt) :]
+        thought = f"{message.get('reasoning_content', '').strip()}\n</think>\n\n" if self._opens_thought else ""
+        return context, thought + whole[len(prompt) - len(self._prefill) :]
 
     def _stopped(self, answer: str) -> str:
         answer = answer.removesuffix(self._trailer)
@@ -170,14 +187,13 @@ class Template:
             return answer + self.stop
         return answer if answer.endswith(self.stops) else answer.rstrip().removesuffix(self.stop) + self.stop
 
-
-def _parted(message: Message) -> Message:
-    """With reasoning that is written into the content moved to its own field."""
-    thought, closed, content = message["content"].partition("</think>")
-    if not closed or "reasoning_content" in message:
-        return message
-    thought = thought.strip().removeprefix("<think>").strip()
-    return message | {"content": content.lstrip("\n")} | ({"reasoning_content": thought} if thought else {})
+    def _parted(self, message: Message) -> Message:
+        """With reasoning that is written into the content moved to its own field."""
+        thought, closed, content = message["content"].lstrip().partition("</think>")
+        if not closed or "reasoning_content" in message or not (self._knows_think or thought.startswith("<think>")):
+            return message
+        thought = thought.removeprefix("<think>").strip("\n")
+        return message | {"content": content.lstrip("\n")} | ({"reasoning_content": thought} if thought else {})
 
 
 def _aliased(message: Message) -> Message:

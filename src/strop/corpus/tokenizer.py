@@ -24,6 +24,7 @@ _FILES = [
 # Base models of the Qwen and Llama families come with their chat siblings' template, but never learned its tokens.
 _BORROWED_STOPS = ("<|im_end|>", "<|eot_id|>")
 _MOST_BYTES = 2**20
+_ALPACA = Path(__file__).with_name("alpaca.jinja")
 
 
 def given_template(name: str | None) -> str | None:
@@ -44,9 +45,14 @@ def given_template(name: str | None) -> str | None:
 def saved_tokenizer(job: Job) -> Path:
     """A folder with `tokenizer/` as transformers saves it, and `facts.json` for working without transformers."""
     source, template = _folder(job.tokenizer or job.model), given_template(job.template)
-    files = {path.name: file_digest(path) for pattern in _FILES for path in sorted(source.glob(pattern))}
+    files = {
+        path.relative_to(source).as_posix(): file_digest(path)
+        for pattern in _FILES
+        for path in sorted(source.glob(pattern))
+    }
+    alpaca = file_digest(_ALPACA)
     versions = [version(library) for library in ("transformers", "tokenizers", "jinja2")]
-    return cached("tokenizers", [files, template, versions], lambda folder: _save(source, template, folder))
+    return cached("tokenizers", [files, template, alpaca, versions], lambda folder: _save(source, template, folder))
 
 
 def _folder(name: str) -> Path:
@@ -80,7 +86,7 @@ def _save(source: Path, template: str | None, folder: Path) -> None:
     variables = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
     added = {token: special for token, special in added.items() if token.strip()}
-    adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
 
     own = tokenizer.chat_template
     if not own and (source / "chat_template.json").is_file():  # where models with a vision tower keep theirs
@@ -100,8 +106,11 @@ def _save(source: Path, template: str | None, folder: Path) -> None:
         if stop in _BORROWED_STOPS and _never_stops_at(backend.token_to_id(stop), tokenizer.eos_token_id, source):
             origin = f"alpaca, since this base model never learned {stop} (--template model insists on its own)"
     if origin.startswith("alpaca"):
-        alpaca = Path(__file__).with_name("alpaca.jinja").read_text(encoding="utf-8")
+        alpaca = _ALPACA.read_text(encoding="utf-8")
         named = {"default": ("{{- bos_token }}\n" if adds_bos else "") + alpaca}
+
+    if Template(named["default"], variables, added).lacks_stop:
+        origin += f", with {variables['eos_token']} after each answer, since it ends them with no special token"
 
     tokenizer.chat_template = named if len(named) > 1 else named["default"]
     tokenizer.save_pretrained(folder / "tokenizer")

@@ -13,11 +13,17 @@ from strop.corpus.conversation import BadRow
 
 # A Unicode noncharacter. Put inside a control token's spelling, it carries that spelling through a template as text.
 _BREAK = "\ufdd0"
+PART = 2**17
+_BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n]\w")
 _NOT_TEXT = "the row holds half of a surrogate pair, which is no character. Remove it, and save the file as UTF-8."
 
 
 def _any_of(tokens: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+def _broken(token: str) -> str:
+    return token[0] + _BREAK + token[1:]
 
 
 class Vocabulary:
@@ -26,7 +32,15 @@ class Vocabulary:
         added = list(self.tokenizer.get_added_tokens_decoder().values())
         self._control = {token.content for token in added if token.special or token.content in turn_tokens}
         self._control -= {"<think>", "</think>"}  # data spells these on purpose
-        self._controls = re.compile(f"({_any_of(self._control)})")
+        self._spelled = re.compile(_any_of(token for token in self._control if len(token) > 1))
+        self._broken = re.compile(_any_of(map(_broken, self._control)))
+        # Control tokens as the tokenizer finds them, with the white space that some swallow.
+        found = [
+            r"\s*" * token.lstrip + re.escape(token.content) + r"\s*" * token.rstrip
+            for token in sorted(added, key=lambda token: -len(token.content))
+            if token.content in self._control
+        ]
+        self._controls = re.compile(f"({'|'.join(found) or '(?!)'})")
         # A tokenizer cuts text at added tokens before all else, so the pieces that begin with one are independent,
         # and a system prompt or an earlier turn is tokenised once. That fails for tokens that look to their left.
         cuts = [
@@ -44,21 +58,33 @@ class Vocabulary:
 
     def raw(self, text: str) -> list[int]:
         """The ids of `text`, in which a special token's spelling is that token."""
-        return _ids(self.tokenizer, text)
+        # A tokenizer takes over 100 bytes a character, so long text goes in parts, each but the first after a stand-in
+        # for the word that it follows.
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            gap = _BETWEEN_WORDS.search(text, start + PART)
+            end, word = gap.start() if gap else len(text), "a" if start else ""
+            ids += _ids(self.tokenizer, word + text[start:end])[len(_ids(self.tokenizer, word)) :]
+            start = end
+        return ids
 
     def escaped(self, value: Any) -> Any:
         """`value`, with the control tokens that its strings spell made plain text for `encode`."""
         if isinstance(value, str):
-            return self._controls.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
+            return self._spelled.sub(lambda match: _broken(match[0]), value)
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return [self.escaped(item) for item in value] if isinstance(value, list) else value
 
     def spells_control(self, text: str) -> bool:
-        return self._controls.search(text) is not None
+        return self._spelled.search(text) is not None
 
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
+    def encode(self, text: str, limit: int) -> list[int]:
+        """The ids of a rendered conversation; of a long one, perhaps only the first, but more than `limit`."""
+        if len(text) > 32 * limit + PART and len(ids := self.encode(text[: 32 * limit + PART], limit)) > limit + 1024:
+            return ids
+        ids = []
         for piece in self._pieces(text):
             ids += self._piece(piece)
         return ids
@@ -67,11 +93,12 @@ class Vocabulary:
         """The ids of `text` as a model would write it after other tokens: with no space put before it."""
         ids = []
         for index, part in enumerate(self._controls.split(text)):
-            ids += [self.id_of(part)] if index % 2 else _ids(self._plain, part.replace(_BREAK, ""))
+            mended = self._broken.sub(lambda match: match[0].replace(_BREAK, ""), part)
+            ids += [self.id_of(part)] if index % 2 else _ids(self._plain, mended)
         return ids
 
     def _encode_piece(self, piece: str) -> list[int]:
-        return self.continuation(piece) if _BREAK in piece else self.raw(piece)
+        return self.continuation(piece) if _BREAK in piece else _ids(self.tokenizer, piece)
 
     @cached_property
     def _plain(self) -> Tokenizer:

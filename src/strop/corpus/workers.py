@@ -13,27 +13,30 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from strop.corpus.encoder import Encoded, Encoder, Recipe
-from strop.corpus.readers import Row
+from strop.corpus.rows import Row
 from strop.job import RunError, UserError
 
 BATCH_CHARACTERS = 2**17
-# Up to this many batches, about a second's work, are done sooner than workers would start.
-FEW_BATCHES = 12
+# This much, about a second's work, is done sooner than workers would start.
+FEW_CHARACTERS = 2**21
 MOST_WORKERS = 8
 
 
 def encode(rows: Iterable[Row], recipe: Recipe) -> Iterator[Encoded]:
     """The rows' examples, batch by batch, in order."""
-    batches = _batches(rows)
-    head = list(islice(batches, FEW_BATCHES + 1))
+    batches, head, size = _batches(rows), [], 0
     workers = min(MOST_WORKERS, cores())
-    if len(head) <= FEW_BATCHES or workers == 1:
-        return map(Encoder(recipe), chain(head, batches))
-    return _in_parallel(chain(head, batches), recipe, workers)
+    for batch in batches:
+        head.append(batch)
+        size += sum(row.size for row in batch)
+        if size > FEW_CHARACTERS and len(head) > 2:
+            rest = chain(head, batches)
+            return _in_parallel(rest, recipe, workers) if workers > 1 else map(Encoder(recipe), rest)
+    return map(Encoder(recipe), head)
 
 
 def cores() -> int:

@@ -1,0 +1,53 @@
+"""strop data"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import strop
+from strop.cli.command import Command
+from strop.job import Job
+from strop.job.settings import Settings, option
+
+
+@dataclass(frozen=True)
+class Display(Settings):
+    show: int = option(3, help="how many examples to print", at_least=0)
+
+
+def _show(result: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from strop.corpus.progress import printable
+
+    print(*result["summary"], sep="\n")
+    lengths = result["lengths"]
+    print(f"\ntokens per example: least {lengths['least']:,}, median {lengths['median']:,}, most {lengths['most']:,}")
+    tallest = max(each["examples"] for each in lengths["histogram"])
+    for each in lengths["histogram"]:
+        bar = "#" * -(-40 * each["examples"] // tallest)
+        print(f"  up to {each['up_to']:>7,} {each['examples']:>10,} {bar}".rstrip())
+
+    console = Console(soft_wrap=True, highlight=False)
+    coloured = console.color_system is not None and not console.no_color
+    for row in result["rows"]:
+        legend = "green" if coloured else "in [[ ]]"
+        print(f"\n--- example {row['example'] + 1}, {len(row['input_ids']):,} tokens; what is learned is {legend}")
+        text = Text()
+        for span in row["spans"]:
+            plain = printable(span["text"])
+            if span["learned"]:
+                text.append(plain if coloured else f"[[{plain}]]", "bold green")
+            else:
+                text.append(plain)
+        console.print(text)
+
+
+COMMAND = Command(
+    name="data",
+    summary="show what the model will see of the data, and what it learns from",
+    settings={"what to show": Display, "job": Job},
+    positional=("model", "data"),
+    run=lambda display, job: strop.data(job, display.show),
+    show=_show,
+)

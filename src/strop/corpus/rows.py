@@ -1,0 +1,67 @@
+"""A row as it is read, with the place that an error should name."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import date, time
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from strop.corpus.conversation import BadRow, Text
+
+MOST_CHARACTERS = 2**24
+MOST_LEVELS = 64
+TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters. Split it."
+TOO_DEEP = f"the row is nested beyond the limit of {MOST_LEVELS} levels. Flatten it."
+NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8 (in a spreadsheet, as CSV UTF-8)."
+# What decoding with surrogateescape leaves of bytes that are not UTF-8, and of UTF-16.
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    source: str  # as in "chats.jsonl, line"
+    number: int
+    # JSON text, which is left for the workers to parse; or cells by column; or raw text; or why there is no row.
+    value: str | dict[str, Any] | Text | BadRow
+    size: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.source} {self.number}"
+
+
+def undecoded(text: str) -> re.Match[str] | None:
+    return None if text.isascii() and "\0" not in text else _UNDECODED.search(text)
+
+
+def python_rows(name: str, rows: Iterable[Any]) -> Iterator[Row]:
+    """Rows that Python holds, as a JSON Lines file would give them."""
+    for number, value in enumerate(map(_as_json, rows), 1):
+        yield Row(f"{name}, row", number, value, len(value) if isinstance(value, str) else 0)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object every key that any has, as null: tool schemas and arguments would gain them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_json(row: Any) -> str | BadRow:
+    try:
+        text = json.dumps(row, ensure_ascii=False, default=_plain)
+    except (RecursionError, ValueError):
+        return BadRow(TOO_DEEP)
+    except TypeError as error:
+        return BadRow(f"the row is not plain data ({error}). Give dicts, lists, text and numbers.")
+    return text if len(text) <= MOST_CHARACTERS else BadRow(TOO_LONG)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, as pandas gives them
+        return value.tolist()
+    if hasattr(value, "items"):
+        return dict(value.items())
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    return [{"type": type(value).__name__}]  # a part that is refused by name, if its column is used

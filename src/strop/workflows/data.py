@@ -1,0 +1,66 @@
+"""What the model will see of a job's data, and what it learns from."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from strop.corpus.document import Document
+from strop.corpus.prepare import prepare
+from strop.job import Job, UserError
+
+
+def data(job: Job, show: int = 3) -> dict[str, Any]:
+    """Counts for the job's training data, and the documents of its first `show` examples. Needs only the tokenizer."""
+    if not isinstance(show, int) or show < 0:
+        raise UserError(f"--show cannot be {show!r:.80}. Give a whole number (at least 0).")
+    prepared = prepare(job)
+    train, tokenizer = prepared.train, Tokenizer.from_file(str(prepared.tokenizer / "tokenizer.json"))
+    return {
+        "examples": len(train),
+        "tokens": int(train.lengths.sum()),
+        "supervised_tokens": train.learned_tokens,
+        "truncated": sum(each["rows"] for each in prepared.tally if each["kind"] == "cut"),
+        "dropped": sum(each["rows"] for each in prepared.tally if each["kind"] == "dropped"),
+        "duplicates": train.duplicates,
+        "held_out": 0 if prepared.held_out is None else len(prepared.held_out),
+        "template": prepared.template,
+        "stop_tokens": [tokenizer.id_to_token(each) for each in prepared.stop_ids],
+        "tally": prepared.tally,
+        "summary": prepared.summary(),
+        "lengths": _lengths(train.lengths),
+        "rows": [
+            {"example": index} | _shown(document, tokenizer)
+            for index in range(min(show, len(train)))
+            for document in train.documents([index])
+        ],
+    }
+
+
+def _lengths(lengths: NDArray[np.int64]) -> dict[str, Any]:
+    """With a histogram whose bins end at powers of two, as values of --seq-len do."""
+    powers = np.ceil(np.log2(lengths)).astype(int)
+    counts = np.bincount(powers)
+    return {
+        "least": int(lengths.min()),
+        "median": int(np.median(lengths)),
+        "most": int(lengths.max()),
+        "histogram": [
+            {"up_to": 2**power, "examples": int(counts[power])} for power in range(powers.min(), len(counts))
+        ],
+    }
+
+
+def _shown(document: Document, tokenizer: Tokenizer) -> dict[str, Any]:
+    ids, learned = document.ids.tolist(), document.learned.tolist()
+    spans, start = [], 0
+    for is_learned, run in groupby(learned):
+        end = start + len(list(run))
+        # Decoders drop the space that opens a text, so each span is decoded after the token before it.
+        lead = tokenizer.decode(ids[max(start - 1, 0) : start], skip_special_tokens=False)
+        text = tokenizer.decode(ids[max(start - 1, 0) : end], skip_special_tokens=False).removeprefix(lead)
+        spans.append({"text": text, "learned": is_learned})
+        start = end
+    return {"input_ids": ids, "labels": np.where(document.learned, document.ids, -100).tolist(), "spans": spans}

@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import tiny
+
+import strop
+from strop.cli.main import main
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    rows = ["Q,A", "Q,A", "[red]\x1b[2J,[/b]", f"Q,{'A' * 50}", f"{'Q' * 50},A", "Q,A,extra"]
+    (tmp_path / "rows.csv").write_text("\n".join(["question,answer", *rows]))
+    return ["data", str(tmp_path / "model"), str(tmp_path / "rows.csv"), "--seq-len", "40", "--skip-bad-rows"]
+
+
+def test_json(arguments, capsys):
+    assert main([*arguments, "--json", "--show", "1"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    counts = {"examples": 4, "tokens": 117, "supervised_tokens": 29, "truncated": 1, "dropped": 2, "duplicates": 1}
+    assert {key: result[key] for key in counts} == counts
+    assert result["lengths"]["histogram"] == [{"up_to": 32, "examples": 2}, {"up_to": 64, "examples": 2}]
+    (row,) = result["rows"]
+    assert row["input_ids"] == tiny.tokenizer()("<|start|>user\nQ<|end|>\n<|start|>assistant\nA<|end|>").input_ids
+    assert row["labels"] == [-100] * 20 + row["input_ids"][20:]
+    assert result == {"format": 1} | strop.data(strop.Job(*arguments[1:3], seq_len=40, skip_bad_rows=True), show=1)
+
+
+def test_people_see_what_is_learned_and_their_text_stays_text(arguments, capsys):
+    assert main(arguments) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("data: 4 examples, 117 tokens, 29 learned (25%)\n")
+    assert "[red]\\x1b[2J<|end|>\n<|start|>assistant\n[[[/b]<|end|>]]" in out
+    assert "\x1b" not in out
+    assert out.count("--- example") == 3
+
+
+def test_a_terminal_gets_colour(arguments, capsys, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(arguments) == 0
+    assert "assistant\n\x1b[1;32mA<|end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_a_bad_row_ends_with_status_2(arguments, capsys):
+    assert main(arguments[:-1]) == 2
+    assert "rows.csv, line 7: the row has 3 cells" in capsys.readouterr().err
