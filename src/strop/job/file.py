@@ -34,17 +34,28 @@ def read_options(path: str | Path, known: Collection[str]) -> dict[str, tuple[An
     options: dict[str, tuple[Any, int]] = {}
     seen = set()
     for key, value in root.value:
-        line, name = key.start_mark.line + 1, str(key.value).replace("-", "_")
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{path}, line {line}: this is no option's name. Write one `name: value` to a line.")
+        name = key.value.replace("-", "_")
         if name not in known:
             raise UserError(f"{path}, line {line}: unknown option {key.value!r:.60}.{suggestion(name, known)}")
         if name in seen:
             raise UserError(f"{path}, line {line}: {name} is set twice. Keep one.")
         seen.add(name)
-        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UserError(f"{path}, line {line}: {name} is nested. Give one value, or a list of values.")
-        if isinstance(value, yaml.SequenceNode):
-            options[name] = [item.value for item in items], line
+        if name == "columns" and isinstance(value, yaml.MappingNode):
+            options[name] = ["=".join(_text(each, name, path) for each in pair) for pair in value.value], line
+        elif isinstance(value, yaml.SequenceNode):
+            options[name] = [_text(item, name, path) for item in value.value], line
         elif not value.tag.endswith(":null"):
-            options[name] = value.value, line
+            options[name] = _text(value, name, path), line
     return options
+
+
+def _text(node: yaml.Node, name: str, path: str | Path) -> str:
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if not isinstance(node, yaml.ScalarNode):
+        raise UserError(f"{place}: {name} is nested. Give one value, or a list of values.")
+    if not node.tag.startswith("tag:yaml.org,2002:") or node.tag.endswith(":binary"):
+        raise UserError(f"{place}: the tag {node.tag!r:.40} means nothing here. Write the value of {name} itself.")
+    return node.value
