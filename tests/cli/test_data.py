@@ -1,4 +1,7 @@
+import io
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -46,4 +49,11 @@ def test_a_terminal_gets_colour(arguments, capsys, monkeypatch):
 
 def test_a_bad_row_ends_with_status_2(arguments, capsys):
     assert main(arguments[:-1]) == 2
-    assert "rows.csv, line 7: the row has 3 cells" in capsys.readouterr().err
+    assert "rows.csv, line 7: the header on line 1 has 2 cells" in capsys.readouterr().err
+
+
+def test_a_terminal_that_knows_only_ascii(arguments, monkeypatch):
+    Path(arguments[2]).write_text("text\ncafé\n", encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(arguments) == 0
+    assert b"c[[af\\xe9<|end|>]]" in sys.stdout.buffer.getvalue()

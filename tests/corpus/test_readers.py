@@ -55,6 +55,7 @@ FILES = {
     "spreadsheet.csv": "\ufeff" + (CSV + ",\n,\n").replace("\n", "\r\n"),
     "semicolons.csv": "sep=;\n" + SEMICOLONS,
     "indexed.csv": ',Question, Answer,\n0,"é, ""x"";\ny",007,\n1,NA,1e5,\n',
+    "typed.csv": 'question, answer\n"é, ""x"";\ny", "007"\nNA, 1e5\n',
     "rows.tsv": 'question\tanswer\n"é, ""x"";\ny"\t007\nNA\t1e5',
     "rows.jsonl.gz": gzip.compress(LINES.encode()),
     "rows.csv.bz2": bz2.compress(CSV.encode()),
@@ -81,8 +82,8 @@ BROKEN = {
     "short.json": (json.dumps(ROWS, indent=1)[:-2], "line 9: the JSON list needs a comma or its closing bracket"),
     "quotes.json": ("[\n{'text': 'a'}]", "line 2: this is not valid JSON"),
     "more.json": (json.dumps({"train": ROWS, "test": ROWS}), "line 1: the object has more than 'train'"),
-    "wide.csv": (CSV + "a,b,c\n", "line 5: the row has 3 cells, and the header on line 1 has 2"),
-    "narrow.csv": (CSV + "a\n", "line 5: the row has 1 cells"),
+    "wide.csv": (CSV + "a,b,c\n", "line 5: the header on line 1 has 2 cells, and this row has 3"),
+    "narrow.csv": (CSV + "a\n", "line 5: .*this row has 1"),
     "open.csv": (CSV + '"a,b\nc,d\n', "line 5: a quote is out of place"),
     "twice.csv": ("text,text\na,b\n", "line 1: two columns are named 'text'"),
     "title.csv": ("My data\n" + CSV, "line 2: .*Begin the file with the columns' names"),
@@ -121,6 +122,13 @@ def test_rows_that_a_reader_rejects_can_be_skipped(seen, write, name):
 def test_a_row_beyond_the_size_limit_is_refused(seen, write, name, form):
     with pytest.raises(UserError, match=r"line \d: the row is longer than the limit of 16,777,216 characters"):
         seen(write(name, form.replace("X", "x" * MOST_CHARACTERS)))
+
+
+def test_a_line_beyond_the_size_limit_can_be_skipped(model, write):
+    path = write("a.jsonl", LINES + "x" * (2 * MOST_CHARACTERS + 9) + "\n" + LINES)
+    prepared = prepare(Job(model, path, skip_bad_rows=True))
+    assert len(prepared.train) == 4
+    assert f"cannot be read: 1 (first: {path}, line 3: the row is longer" in "".join(prepared.summary())
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])

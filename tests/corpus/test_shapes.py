@@ -131,6 +131,7 @@ def test_arrow_adds_no_null_keys(seen, write, tmp_path):
         ({"messages": [{"role": "gpt", "tool_calls": [{"name": "f", "arguments": "{x"}]}]}, "is not valid JSON"),
         ({"messages": chat("user", "Q") * 2001}, "limit of 2,000 messages"),
         ({"instruction": "Q", "output": None}, "found no answer in a row with 'instruction'"),
+        ({"input": "", "output": "A"}, "the prompt is empty"),
         ({"problem": "Q", "solution": "A", "answer": "B"}, "could each be the answer. Choose with --columns"),
         ({"question": "Q", "answer": ["A", "B"]}, "the answer is a list of values"),
         ({"question": "Q", "answer": "\ud83d"}, "half of a surrogate pair"),

@@ -14,7 +14,7 @@ from strop import Job, UserError
 from strop.corpus.encoder import Encoder, Recipe
 from strop.corpus.prepare import prepare
 from strop.corpus.rows import python_rows
-from strop.corpus.template import DATE
+from strop.corpus.sandbox import DATE
 from strop.corpus.tokenizer import saved_tokenizer
 
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"

@@ -1,5 +1,7 @@
 """strop data"""
 
+import io
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,8 @@ def _show(result: dict[str, Any]) -> None:
 
     from strop.corpus.progress import printable
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the data may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(*result["summary"], sep="\n")
     lengths = result["lengths"]
     print(f"\ntokens per example: least {lengths['least']:,}, median {lengths['median']:,}, most {lengths['most']:,}")

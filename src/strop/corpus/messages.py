@@ -105,9 +105,11 @@ def _message(entry: Any) -> dict[str, Any]:
 
 def _wanted(entry: dict[str, Any]) -> bool:
     weight = _first(entry, "weight", "train", "loss")
-    if weight not in (None, 0, 1):
+    if absent(weight) or weight in (1, "1"):
+        return True
+    if weight not in (0, "0"):
         raise BadRow(f"a message has the weight {weight!r:.20}. Give 1 to learn it, or 0 to keep it as context.")
-    return weight != 0
+    return False
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:

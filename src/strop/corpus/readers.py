@@ -8,6 +8,7 @@ import lzma
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import PurePath
@@ -25,12 +26,13 @@ def _text(stream: IO[bytes]) -> IO[str]:
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _lines(name: str, text: IO[str], head: str = "") -> Iterator[str]:
+def _lines(text: IO[str], head: str = "") -> Iterator[str]:
+    """Of a line beyond the limit, only enough to show that it is."""
     lines = chain(io.StringIO(head), iter(lambda: text.readline(MOST_CHARACTERS + 1), ""))
-    for number, line in enumerate(lines, 1):
-        if len(line) > MOST_CHARACTERS:
-            raise UserError(f"{name}, line {number}: {TOO_LONG}")
+    for line in lines:
         yield line
+        while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+            line = next(lines, "")
 
 
 def _json(name: str, stream: IO[bytes]) -> Iterator[Row]:
@@ -46,14 +48,23 @@ def _json(name: str, stream: IO[bytes]) -> Iterator[Row]:
         yield from Values(name, head, text).rows()
         return
     source = f"{name}, line"
-    for number, line in enumerate(_lines(name, text, head), 1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
+    for number, line in enumerate(_lines(text, head), 1):
+        if len(line) > MOST_CHARACTERS:
+            yield Row(source, number, BadRow(TOO_LONG), len(line))
+        elif line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
             yield Row(source, number, BadRow(NOT_UTF8) if undecoded(line) else line, len(line))
+
+
+def _bounded(name: str, lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MOST_CHARACTERS:  # in a table, the next row could begin anywhere
+            raise UserError(f"{name}, line {number}: {TOO_LONG}")
+        yield line
 
 
 def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
     """CSV and TSV. Every cell is text."""
-    lines, skipped = _lines(name, _text(stream)), 0
+    lines, skipped = _bounded(name, _lines(_text(stream))), 0
     for first in lines:
         if first.strip(",;\t\n ") and not re.fullmatch(r"sep=.\n", first):
             break
@@ -65,11 +76,12 @@ def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
     usual = "\t" if format_of(name) == ".tsv" else ","
     delimiter = max(usual + ",;\t|", key=re.sub(r'"[^"]*"', "", first).count)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = 0 < first.count(delimiter + " ") == first.count(delimiter)  # typed by hand, as in "question, answer"
+    reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     source, number = f"{name}, line", skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
-        if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
+        if repeated := [cell for cell, count in Counter(header).items() if cell and count > 1]:
             raise UserError(f"{source} {number}: two columns are named {repeated[0]!r:.60}. Rename one.")
         width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
         number = skipped + reader.line_num + 1
@@ -80,7 +92,7 @@ def _table(name: str, stream: IO[bytes]) -> Iterator[Row]:
                     value = BadRow(NOT_UTF8)
                 elif len(cells) < width or any(map(str.strip, cells[width:])):
                     value = BadRow(
-                        f"the row has {len(cells)} cells, and the header on line {skipped + 1} has {width}. "
+                        f"the header on line {skipped + 1} has {width} cells, and this row has {len(cells)}. "
                         f"Begin the file with the columns' names, and put quotes around cells that hold {delimiter!r}."
                     )
                 yield Row(source, number, value, sum(map(len, cells)))

@@ -13,7 +13,7 @@ MOST_CHARACTERS = 2**24
 MOST_LEVELS = 64
 TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the row is nested beyond the limit of {MOST_LEVELS} levels. Flatten it."
-NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8 (in a spreadsheet, as CSV UTF-8)."
+NOT_UTF8 = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8 (in a spreadsheet, as CSV UTF-8)."
 # What decoding with surrogateescape leaves of bytes that are not UTF-8, and of UTF-16.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 

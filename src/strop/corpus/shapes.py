@@ -95,6 +95,8 @@ def _messages(cells: dict[str, Any], before_input: str) -> list[Any]:
         prompt, extra = as_text(cells["prompt"], "the prompt"), as_text(cells.get("input", ""), "the input")
         if extra.strip():
             prompt = prompt + before_input + extra if prompt.strip() else extra
+        if not prompt.strip():
+            raise BadRow("the prompt is empty. Fill it in, or remove the row.")
         messages.append({"role": "user", "content": prompt})
 
     if "answer" in cells:
@@ -164,6 +166,7 @@ def shape_of(keys: tuple[str, ...], columns: Columns) -> Shape:
         raise BadRow(
             f"found no {missing} in a row with {found}. Fill it in, or name the columns: "
             "--columns prompt=COLUMN answer=COLUMN, or messages=COLUMN, or text=COLUMN."
+            + ("" if parts else " In a table, the columns' names must be on the first line.")
         )
     used = " ".join(f"{part}={parts[part]}" for part in _NAMES if part in parts)
     unused = ", ".join(key for key in keys if key not in parts.values())

@@ -5,23 +5,15 @@ is what rendering one more message adds to that, up to the token that stops it. 
 no template is known by name: what one can do is found by rendering a few probes.
 """
 
-import json
 import os
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from strop.corpus.conversation import BadRow, Conversation
+from strop.corpus.sandbox import compile_template
 from strop.job import UserError
 
 Message = dict[str, Any]
-# A job must give the same tokens on any day. This is the date that Llama's templates fall back on.
-DATE = datetime(2024, 7, 26)
 _OTHER = "Use another model, or --template."
 
 _QUESTION = {"role": "user", "content": "Probe question"}
@@ -32,59 +24,13 @@ _CALL = {"type": "function", "id": "probe0000", "function": {"name": "probe_call
 _CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
-class _Generation(Extension):
-    """Accepts the `{% generation %}` markers that some templates have. They are not needed."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class _Namespace(jinja2.utils.Namespace):
-    """Templates come from strangers. As in transformers, they may not pose as objects with Python's special names."""
-
-    def __init__(self, /, *arguments: Any, **attributes: Any) -> None:
-        super().__init__()
-        for name, value in dict(*arguments, **attributes).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            _raise(f"a namespace cannot hold {name!r}")
-        super().__setitem__(name, value)
-
-
-def _compile(source: str) -> jinja2.Template:
-    """In the environment that transformers gives templates, which is slow to import."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda pattern: DATE.strftime(pattern))
-    environment.globals.update(namespace=_Namespace, dict=lambda *pairs, **named: dict(*pairs, **named))
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"the chat template, line {error.lineno}: {error.message} Mend it, or give another.") from None
-
-
 class Template:
     def __init__(self, source: str, variables: Mapping[str, str], added: Mapping[str, bool]) -> None:
         """`variables` are bos_token and its like; `added` says of each added token whether it is special."""
-        self._compiled, self._knows_think = _compile(source), "</think>" in source
+        self._render = compile_template(source, {**variables, "documents": None})
+        self._knows_think = "</think>" in source
         # An Alpaca row's input follows its instruction, under the classic heading where the template knows of that.
         self.before_input = "\n\n### Input:\n" if "### Input:" in source else "\n\n"
-        self._variables = {**self._compiled.globals, **variables, "documents": None}
         try:
             prompt, whole = self.render([_QUESTION], None, True), self.render([_QUESTION, _ANSWER], None, False)
         except BadRow as error:
@@ -117,12 +63,9 @@ class Template:
         self.turn_tokens = {token for token in added if token in whole and not token[0].isalnum()}
 
     def render(self, messages: list[Message], tools: Any, prompt: bool, thinking: bool = False) -> str:
-        variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        if thinking:
-            variables["enable_thinking"] = True
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
-            # Template.render would copy the globals through a ChainMap, which takes as long as a short template does.
-            return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
+            return self._render(variables | {"enable_thinking": True} if thinking else variables)
         except Exception as error:  # a template is a program, and fails in any of Python's ways
             raise BadRow(f"the chat template fails: {error!s:.300} (change the row, or give --template).") from None
 

@@ -13,6 +13,8 @@ from strop.corpus.conversation import BadRow
 
 # A Unicode noncharacter. Put inside a control token's spelling, it carries that spelling through a template as text.
 _BREAK = "\ufdd0"
+# Another, which marks where text is cut into pieces.
+_CUT = "\ufdd1"
 PART = 2**17
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n]\w")
 _NOT_TEXT = "the row holds half of a surrogate pair, which is no character. Remove it, and save the file as UTF-8."
@@ -43,14 +45,13 @@ class Vocabulary:
         self._controls = re.compile(f"({'|'.join(found) or '(?!)'})")
         # A tokenizer cuts text at added tokens before all else, so the pieces that begin with one are independent,
         # and a system prompt or an earlier turn is tokenised once. That fails for tokens that look to their left.
-        cuts = [
+        self._cuts = [
             token.content
             for token in added
             if token.content in turn_tokens
             and not (token.lstrip or token.single_word or (token.normalized and self.tokenizer.normalizer))
             and not any(token.content in other.content[1:] for other in added)
         ]
-        self._pieces = re.compile(f"(?={_any_of(cuts)})").split
         self._piece = lru_cache(maxsize=256)(self._encode_piece)
 
     def id_of(self, token: str) -> int:
@@ -84,8 +85,12 @@ class Vocabulary:
         """The ids of a rendered conversation; of a long one, perhaps only the first, but more than `limit`."""
         if len(text) > 32 * limit + PART and len(ids := self.encode(text[: 32 * limit + PART], limit)) > limit + 1024:
             return ids
+        if _CUT in text:
+            return self._encode_piece(text)
+        for token in self._cuts:
+            text = text.replace(token, _CUT + token)
         ids = []
-        for piece in self._pieces(text):
+        for piece in text.split(_CUT):
             ids += self._piece(piece)
         return ids
 

@@ -69,6 +69,7 @@ def _in_parallel(batches: Iterable[list[Row]], recipe: Recipe, workers: int) -> 
             _send((recipe, batch), own.process.stdin)
             result = pickle.load(own.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
+            own.process.kill()
             raise RunError(f"a tokenising process ended with status {own.process.wait()}. Is memory short?") from None
         if isinstance(result, UserError):
             raise result
