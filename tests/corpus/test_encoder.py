@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import transformers
-from tokenizers import processors
+from tokenizers import AddedToken, processors
 
 from strop import Job, UserError
 from strop.corpus import readers, vocabulary
@@ -52,6 +52,30 @@ def test_a_template_without_a_stop_token_gets_the_tokenizers(model, marked, writ
         "user: Q\nassistant: A\nuser: P\nassistant:« B<|end|>»",
     ]
     assert "with <|end|> after each answer" in prepared.template
+
+
+@pytest.mark.parametrize(
+    ("closing", "last", "expected"), [("<x>", "<|end|>", "«A<x>»"), ("<x><|end|>", "", "«A<x><|end|>»")]
+)
+def test_of_several_closing_tokens_the_one_that_ends_the_turn_stops(tmp_path, marked, closing, last, expected):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<x>"])
+    tokenizer.chat_template = tiny.TEMPLATE.replace("<|end|>", closing).replace(
+        "{% endif", f"{{% else %}}{last}{{% endif"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    (text,) = marked(prepare(Job(tmp_path, [{"prompt": "Q", "answer": "A"}])).train, tokenizer)
+    assert text.endswith("assistant\n" + expected)
+
+
+def test_a_stop_token_that_the_tokenizer_misses_after_a_word_is_still_learned(tmp_path, subwords):
+    backend = subwords("prepend", "")
+    backend.add_special_tokens([AddedToken("</s>", normalized=True)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    assert tokenizer.eos_token_id not in tokenizer("A</s>").input_ids
+    tokenizer.save_pretrained(tmp_path)
+    (document,) = prepare(Job(tmp_path, [{"prompt": "Q", "answer": "A"}])).train.documents([0])
+    assert document.ids[document.learned].tolist() == tokenizer.convert_tokens_to_ids(["A", "</s>"])
 
 
 def test_a_prompt_that_closes_an_empty_thought_is_context(seen, write):

@@ -148,7 +148,9 @@ class Encoder:
             if len(context) >= limit:
                 notes.add(CUT)
                 break
-            if ids[: len(context)] != context:  # a token spans the seam, but inference has the prompt's tokens as given
+            # A token may span the seam, but inference has the prompt's tokens as given. And a tokenizer that normalises
+            # its stop token finds it only after a space.
+            if ids[: len(context)] != context or (len(ids) <= limit and ids[-1] not in self._stops):
                 ids = context + vocabulary.continuation(answer)
             if not messages[position]["content"].strip() and "tool_calls" not in messages[position]:
                 notes.add("have an empty answer, which teaches the model to stop at once")
@@ -167,4 +169,6 @@ class Encoder:
                 learned = bytearray()
             learned += (b"\1" if loss_on == "all" else b"\0") * (len(context) - len(learned))
             documents.append((ids, learned + b"\1" * (len(ids) - len(context))))
+        if len(documents) > 1:
+            notes.add("become several documents, since the template rewrites their earlier turns")
         return documents

@@ -1,8 +1,8 @@
 """A chat template, and how to find an answer in it.
 
 An answer's context is what inference feeds: the messages before it, rendered with the generation prompt. The answer
-is what rendering one more message adds to that, up to the token that stops it. Nothing is searched for in the text, and
-no template is known by name: what one can do is found by rendering a few probes.
+is what rendering one more message adds to that, up to the token that stops it. No template is known by name: what one
+can do is found by rendering a few probes.
 """
 
 import os
@@ -42,11 +42,16 @@ class Template:
         self._opens_thought = self._prefill.strip() == "<think>"
 
         tail = whole.rpartition(_ANSWER["content"])[2]
-        closers = sorted((not added[token], tail.find(token), -len(token), token) for token in added if token in tail)
-        self.lacks_stop = not closers
-        if self.lacks_stop and "eos_token" not in variables:
+        closers = [token for token in added if token in tail]
+        self.lacks_stop, eos = not closers, variables.get("eos_token", "")
+        if not (closers or eos):
             raise UserError("the tokenizer has no end-of-text token to stop answers with. Set its eos_token.")
-        self.stop = closers[0][-1] if closers else variables["eos_token"]
+        # Of several, the one that ends the turn, not a tag inside it or the end of the whole conversation.
+        later = self._probe([_QUESTION, _ANSWER, _QUESTION], None, prompt=True).rpartition(_ANSWER["content"])[2]
+        closers.sort(
+            key=lambda token: (token not in later, token != eos, not added[token], tail.find(token), -len(token))
+        )
+        self.stop = closers[0] if closers else eos
         self._trailer = tail.partition(self.stop)[2] if closers else tail[len(tail.rstrip()) :]
 
         call = self._probe([_QUESTION, _CALLER], _TOOLS)
