@@ -109,15 +109,18 @@ def test_workers_give_what_one_process_does(model, write, monkeypatch):
     assert all(process.returncode is not None for process in started)
 
 
-def test_a_plain_script_prepares_new_data_for_a_known_tokenizer_without_torch_or_transformers(model, write):
+@pytest.mark.parametrize("known", [True, False], ids=["a known tokenizer", "a new tokenizer, in a thread"])
+def test_a_plain_script_prepares_without_torch_or_transformers(model, write, monkeypatch, tmp_path, known):
     expected = prepare(Job(model, ROWS)).fingerprint
+    if not known:
+        monkeypatch.setenv("STROP_CACHE", str(tmp_path / "cache"))
     script = f"""
 import sys, threading, strop
 from strop.corpus import prepare, workers
 workers.FEW_CHARACTERS, workers.BATCH_CHARACTERS = 0, 200
 job = strop.Job({str(model)!r}, {str(write("new.jsonl", ROWS))!r})
 thread = threading.Thread(target=lambda: print(prepare.prepare(job).fingerprint))
-thread.start(), thread.join()
+thread.run() if {known} else (thread.start(), thread.join())
 print({{"torch", "transformers"}} & set(sys.modules))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

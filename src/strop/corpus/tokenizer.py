@@ -4,6 +4,11 @@ transformers decides what a model's files mean, since inference will ask it too.
 """
 
 import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -52,7 +57,26 @@ def saved_tokenizer(job: Job) -> Path:
     }
     alpaca = file_digest(_ALPACA)
     versions = [version(library) for library in ("transformers", "tokenizers", "jinja2")]
-    return cached("tokenizers", [files, template, alpaca, versions], lambda folder: _save(source, template, folder))
+
+    def make(folder: Path) -> None:
+        # A thread that imports transformers breaks another thread's `from transformers import ...` meanwhile.
+        risky = threading.current_thread() is not threading.main_thread() and "transformers" not in sys.modules
+        if not (risky and _saved_apart(source, template, folder)):
+            _save(source, template, folder)
+
+    return cached("tokenizers", [files, template, alpaca, versions], make)
+
+
+def _saved_apart(source: Path, template: str | None, folder: Path) -> bool:
+    """In a process without torch, which halves the time. What fails there is tried again here, and so explained."""
+    code = (
+        "import pickle, sys; sys.modules['torch'] = None; "
+        f"from {__name__} import _save; _save(*pickle.load(sys.stdin.buffer))"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    arguments = pickle.dumps((source, template, folder))
+    done = subprocess.run([sys.executable, "-P", "-c", code], input=arguments, capture_output=True, env=environment)
+    return done.returncode == 0
 
 
 def _folder(name: str) -> Path:
