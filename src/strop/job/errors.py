@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run or a check that failed although it was asked for correctly. Exit status 1."""
 
 
+class OutOfMemory(RunError):
+    """The card's memory ran out, with no leaner plan left to try."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it was saved. Exit status 128 plus the signal's number."""
 

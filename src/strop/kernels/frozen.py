@@ -1,0 +1,44 @@
+"""A frozen weight, however it is stored, as a matrix with a margin of spare rows and columns (see linear.py)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from strop.kernels.fourbit import Packed, expand
+
+
+@dataclass(frozen=True)
+class Dense:
+    stored: Tensor  # [outputs + margin, inputs + margin]
+    margin: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.stored.nbytes
+
+    def framed(self) -> Tensor:
+        return self.stored
+
+
+@dataclass(frozen=True)
+class FourBit:
+    parts: tuple[Packed, ...]  # joined projections are quantised one by one, as other tools quantise them
+    dtype: torch.dtype
+    margin: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def framed(self) -> Tensor:
+        """The weight lives for one product; the allocator hands the same block to the next."""
+        heights = [part.shape[0] for part in self.parts]
+        inputs = self.parts[0].shape[1]
+        frame = self.parts[0].codebook.new_empty(sum(heights) + self.margin, inputs + self.margin, dtype=self.dtype)
+        for part, out in zip(self.parts, frame[: sum(heights), :inputs].split(heights), strict=True):
+            expand(part, out)
+        return frame
+
+
+Frozen = Dense | FourBit

@@ -1,0 +1,67 @@
+"""Which form of each operation runs, and how Triton kernels are launched and compiled."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # Macs and CPU builds have none, and use only the plain forms
+    triton = tl = None
+
+# What a kernel's run-time arguments are. Triton reads `int` and `float` as 32-bit types, which these leave to it.
+Pointer: TypeAlias = Any
+Int: TypeAlias = Any
+Float: TypeAlias = Any
+Tile: TypeAlias = Any
+
+_form: ContextVar[str] = ContextVar("form", default="plain")
+
+
+def kernel(function: Any) -> Any:
+    """`triton.jit`, with one compilation for any number of tokens."""
+    return triton.jit(function, do_not_specialize=["tokens"]) if triton else function
+
+
+def tuned() -> bool:
+    return _form.get() != "plain"
+
+
+@contextmanager
+def form(name: Literal["plain", "triton", "compile"]) -> Iterator[None]:
+    """Choose the form of the operations called inside, on this thread."""
+    token = _form.set(name)
+    try:
+        yield
+    finally:
+        _form.reset(token)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Compile, side by side, every kernel that the code inside would launch. None runs: its outputs are garbage."""
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), form("compile"):
+        yield
+
+
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+    return function.run(*arguments, grid=grid, warmup=_form.get() == "compile", **constants)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+@cache
+def hopper() -> bool:
+    """Whether the card has Hopper's 227 KiB of shared memory to a block. Tiles for other cards stay within 99 KiB."""
+    return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch == 90

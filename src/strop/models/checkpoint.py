@@ -1,0 +1,86 @@
+"""A model's config and tensors, as transformers saves them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from strop.job import UserError
+from strop.job.source import fetch, read_json
+
+_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model that was found, and whose weights may be still to fetch."""
+
+    name: str  # a Hub name or a folder
+    config: dict[str, Any]
+    adapter: Path | None = None  # the PEFT adapter that was named in its place
+
+
+def find(name: str) -> Checkpoint:
+    """The model called `name`, or the base model of the adapter or run of that name. Leaves its weights unfetched."""
+    folder = fetch(name, ["config.json", "adapter_config.json", "adapter_model.safetensors"])
+    adapter = None
+    if (folder / "adapter_config.json").exists():
+        adapter, base = folder, read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        if not isinstance(base, str) or not base:
+            raise UserError(f"{folder / 'adapter_config.json'} names no base model. Set base_model_name_or_path in it.")
+        try:
+            name, folder = base, fetch(base, ["config.json"])
+        except UserError as error:
+            raise UserError(f"{name} is an adapter whose base model is missing. {error}") from None
+    local = Path(name).expanduser().is_dir()
+    return Checkpoint(str(folder.resolve()) if local else name, read_json(folder / "config.json"), adapter)
+
+
+class Tensors:
+    """A checkpoint's tensors by name, each read when it is asked for."""
+
+    def __init__(self, name: str) -> None:
+        folder = fetch(name, [_INDEX, "model.safetensors"])
+        files = ["model.safetensors"]
+        if not (folder / files[0]).exists():
+            if not (folder / _INDEX).exists():
+                raise UserError(
+                    f"{name} has no model.safetensors. strop never unpickles weights: convert .bin files by "
+                    "loading the model in transformers and calling save_pretrained."
+                )
+            files = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+            folder = fetch(name, files)
+        self.name = name
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in (folder / file for file in files):
+            with open_safetensors(path) as file:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    self.paths[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
+
+    def __getitem__(self, key: str) -> Tensor:
+        # Opened anew each time, so that the pages of a tensor leave the process when the tensor does.
+        with open_safetensors(self.paths[key]) as file:
+            return file.get_tensor(key)
+
+    def require(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
+        for key, shape in wanted.items():
+            if key not in self.shapes:
+                raise UserError(f"{self.name} lacks the tensor {key}. Fetch or save the whole checkpoint again.")
+            if self.shapes[key] != shape:
+                raise UserError(
+                    f"{self.paths[key]}: {key} has shape {list(self.shapes[key])}, where config.json "
+                    f"implies {list(shape)}. Use the config that was saved with these weights."
+                )
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Fetch or copy it again.") from None
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is cut off or damaged ({error}). Fetch or copy it again.") from None

@@ -1,0 +1,67 @@
+"""Rotary position embeddings: how fast each pair of a head's values turns, under each scaling."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Settings = Mapping[str, Any]
+
+
+def frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
+    """The angle per position of each pair, and the factor on the cosines and sines."""
+    base = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+    return SCALINGS[rope["rope_type"]](base, rope)
+
+
+def _llama3(base: Tensor, rope: Settings) -> tuple[Tensor, float]:
+    """Slow pairs are slowed by the factor, fast ones are left, and those between are blended."""
+    turns = rope["original_max_position_embeddings"] * base / (2 * math.pi)
+    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+    return torch.lerp(base / rope["factor"], base, kept), 1.0
+
+
+def _yarn(base: Tensor, rope: Settings) -> tuple[Tensor, float]:
+    """As for Llama 3, but blended by the pair's index, and with sharper attention."""
+    context = rope["original_max_position_embeddings"]
+    factor = rope.get("factor") or rope["max_position_embeddings"] / context
+
+    def pair_that_turns(times: float) -> float:
+        return len(base) * math.log(context / (2 * math.pi * times)) / math.log(rope["rope_theta"])
+
+    def sharpness(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low, high = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+    slowed = ((torch.arange(len(base)) - low) / (high - low or 0.001)).clamp(0, 1)
+    paired = rope.get("mscale") and rope.get("mscale_all_dim")
+    derived = sharpness(rope["mscale"]) / sharpness(rope["mscale_all_dim"]) if paired else sharpness(1)
+    return torch.lerp(base, base / factor, slowed), rope.get("attention_factor") or derived
+
+
+SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
+    "default": lambda base, rope: (base, 1.0),
+    "linear": lambda base, rope: (base / rope["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    # These two change with the length of the text. They are given here for documents up to `steady_until`.
+    "dynamic": lambda base, rope: (base, 1.0),
+    "longrope": lambda base, rope: (base / torch.tensor(rope["short_factor"]), _longrope_sharpness(rope)),
+}
+
+
+def _longrope_sharpness(rope: Settings) -> float:
+    context = rope["original_max_position_embeddings"]
+    factor = rope.get("factor") or rope["max_position_embeddings"] / context
+    return rope.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(context))
+
+
+def steady_until(rope: Settings) -> float:
+    """The longest document for which `frequencies` holds."""
+    key = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}.get(rope["rope_type"])
+    return rope[key] if key else math.inf

@@ -1,0 +1,93 @@
+"""One pass: forward through the decoder, the loss, and backward; launched from Python, or replayed from CUDA graphs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strop.corpus.document import Document
+from strop.corpus.packing import Stream, join
+from strop.kernels.attention import Layout
+from strop.kernels.launch import compiling, form
+from strop.kernels.loss import head_loss
+from strop.models.decoder import Decoder
+from strop.models.recompute import backward
+from strop.training.graphs import Graphs, on_capture_stream
+from strop.training.route import Route
+
+
+class Passes:
+    def __init__(self, model: Decoder, route: Route, most_tokens: int) -> None:
+        self.model, self.route = model, route
+        self.most_tokens = min(route.capacity, most_tokens)
+        self.graphs: Graphs | None = None
+
+    def warm_up(self) -> None:
+        """Compile every kernel at once, and capture the largest graph. Leaves garbage in the gradients."""
+        if self.route.eager:
+            return
+        with compiling(), on_capture_stream() if self.route.graphs else nullcontext():
+            # On the capture stream, since cuBLAS sets up each stream on first use, which a graph cannot record.
+            self._run(_blank([2, 3]), 1.0)
+        if self.route.graphs:
+            self.graphs = Graphs(self.model, self.most_tokens)
+            with form("triton"):
+                self.graphs.captured(self.most_tokens, "triton", ())
+
+    def __call__(self, documents: Sequence[Document], factor: float | None) -> Tensor:
+        """The pass's summed loss and right guesses. Given `factor`, adds that multiple of the loss's gradient."""
+        with form("plain" if self.route.eager else "triton"):
+            return self._run(documents, factor)
+
+    def _run(self, documents: Sequence[Document], factor: float | None) -> Tensor:
+        lengths = [len(document) for document in documents]
+        stream = join(documents, self._size(lengths))
+        with torch.set_grad_enabled(factor is not None):
+            hidden, go_back = self._forward(stream)
+        positions, targets = self._send(stream.supervised)
+        rows = hidden[positions]
+        slice_rows = min(self.route.loss_rows, self.most_tokens)
+        scores = head_loss(rows, self.model.head, targets, factor, slice_rows)
+        if factor is not None:
+            hidden.zero_().index_copy_(0, positions, rows)
+            del rows
+            go_back()
+        return scores
+
+    def _forward(self, stream: Stream) -> tuple[Tensor, Callable[[], None]]:
+        """The head's input, and what goes backward once that has been overwritten with its gradient."""
+        embedded, bounds = self.model.embed(self._staged(stream.ids)), self._send(stream.bounds)
+        kernel = self._kernel(stream.lengths)
+        if self.graphs:
+            return self.graphs.forward(embedded, bounds, kernel, stream.lengths if kernel == "cudnn" else ())
+        layout = Layout(bounds[0], bounds[1], kernel, stream.lengths)
+        output = self.model(embedded, layout, self.route.recomputed, self.route.offload == "all")
+        return output.data, partial(backward, output, output.data)
+
+    def _kernel(self, lengths: Sequence[int]) -> str:
+        # cuDNN builds a plan for each shape, so it gets only those that come again and again.
+        mixed = self.route.attention == "cudnn" and set(lengths) != {self.route.seq_len}
+        return "triton" if mixed else self.route.attention
+
+    def _size(self, lengths: Sequence[int]) -> int:
+        """How many tokens the pass is filled up to: graphs come in a few sizes."""
+        tokens = sum(lengths)
+        if not self.route.graphs or self._kernel(lengths) == "cudnn":
+            return tokens
+        grain = 128 if tokens <= 2048 else 256
+        return min(-(-tokens // grain) * grain, self.most_tokens)
+
+    def _staged(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.model.head.is_cuda else tensor
+
+    def _send(self, array: np.ndarray) -> tuple[Tensor, ...]:
+        # Row by row, so that each starts at an aligned address and Triton compiles for one case.
+        return tuple(self._staged(row).to(self.model.head.device, non_blocking=True) for row in array)
+
+
+def _blank(lengths: Sequence[int]) -> list[Document]:
+    return [Document(np.zeros(length, np.int64), np.ones(length, bool)) for length in lengths]

@@ -1,0 +1,62 @@
+"""transformers with PEFT: what strop's losses and gradients are held to."""
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from strop.corpus.document import Document
+from strop.models.checkpoint import find
+from strop.training.learner import Learner
+
+
+def documents(lengths, vocabulary=256, seed=0):
+    """Random tokens, of which a random part is learned, and always the last."""
+    rng = np.random.default_rng(seed)
+    return [
+        Document(rng.integers(vocabulary, size=n), np.r_[False, rng.random(n - 2) < 0.7, True].astype(bool))
+        for n in lengths
+    ]
+
+
+def learner(job, plan):
+    """A learner whose B matrices are not zero, so that every gradient has something to get wrong."""
+    result = Learner(job, plan, find(job.model))
+    generator = torch.Generator().manual_seed(1)
+    for key, view in result.adapters.named().items():
+        if "lora_B" in key:
+            view.copy_(0.02 * torch.randn(view.shape, generator=generator))
+    return result
+
+
+def peft_model(learner, dtype=torch.float32):
+    """The same weights and adapter values."""
+    job = learner.job
+    base = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
+    config = peft.LoraConfig(r=job.rank, lora_alpha=job.lora_alpha, target_modules=list(learner.adapters.by_projection))
+    model = peft.get_peft_model(base.to(learner.card.device), config)
+    loaded = peft.set_peft_model_state_dict(model, {key: x.clone() for key, x in learner.adapters.named().items()})
+    assert not loaded.unexpected_keys
+    return model
+
+
+def backward(model, documents):
+    """The mean loss over the documents, each run alone, and its gradients under PEFT's keys."""
+    model.zero_grad()
+    supervised, total = sum(int(document.learned.sum()) for document in documents), 0.0
+    for document in documents:
+        ids = torch.tensor(document.ids, dtype=torch.int64, device=model.device)[None]
+        labels = ids.masked_fill(~torch.tensor(document.learned, device=model.device), -100)
+        with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
+            loss = model(ids, labels=labels).loss * int(document.learned.sum()) / supervised
+        loss.backward()
+        total += loss.item()
+    return total, {name.replace(".default", ""): x.grad for name, x in model.named_parameters() if x.requires_grad}
+
+
+def error(values, truth):
+    """The relative error of a tensor, or of a dict of them taken together."""
+    if isinstance(truth, dict):
+        assert values.keys() == truth.keys()
+        values, truth = (torch.cat([x[key].flatten() for key in truth]) for x in (values, truth))
+    return ((values.double() - truth.double()).norm() / truth.double().norm()).item()

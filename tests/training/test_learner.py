@@ -1,0 +1,149 @@
+import math
+from dataclasses import replace
+
+import pytest
+import reference
+import tiny
+import torch
+from reference import documents, error
+
+from strop import Job, Plan, RunError
+from strop.job.errors import OutOfMemory
+from strop.training.passes import Passes
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LONGROPE = {"short_factor": [1.0 + i / 4 for i in range(8)], "long_factor": [9.0] * 8}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
+    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
+    "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    "longrope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 128, **LONGROPE}},
+    ),
+    "mistral-window": ("mistral", {"sliding_window": 9}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-yarn": (
+        "qwen3",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    ),
+}
+DOCUMENTS = documents([40, 2, 17, 64, 23])
+PLANS = [Plan(micro_batch=1), Plan(micro_batch=3, recompute="all"), Plan(micro_batch=2, recompute=1)]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job(tiny.checkpoint(tmp_path_factory.mktemp("model"), "qwen3"), seq_len=64, rank=4, dtype="fp32")
+
+
+def gradients(learner, documents):
+    score = learner.gradient(documents)
+    return score, learner.adapters.named(learner.adapters.gradients.clone())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_are_pefts_on_any_plan(tmp_path, name):
+    family, changes = MODELS[name]
+    job = Job(tiny.checkpoint(tmp_path, family, shard="100KB", **changes), seq_len=64, rank=4, alpha=12, dtype="fp32")
+    learners = [reference.learner(job, plan) for plan in PLANS]
+    loss, truth = reference.backward(reference.peft_model(learners[0]), DOCUMENTS)
+    for learner in learners:
+        score, ours = gradients(learner, DOCUMENTS)
+        assert score.loss == pytest.approx(loss, abs=1e-4)
+        assert max(error(ours[key], truth[key]) for key in truth) < 1e-4
+        assert learner.evaluate(DOCUMENTS).loss == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("targets", ["attn", "q_proj,v_proj", "up_proj", "layers.1.mlp.down_proj"])
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_some_targets(job, targets, recompute):
+    learner = reference.learner(replace(job, targets=targets), Plan(recompute=recompute))
+    _, truth = reference.backward(reference.peft_model(learner), DOCUMENTS)
+    assert error(gradients(learner, DOCUMENTS)[1], truth) < 1e-4
+
+
+def test_steps_are_those_of_torch_adamw_with_clipping(job):
+    learner = reference.learner(replace(job, weight_decay=0.1, betas=(0.8, 0.95), clip=0.5), Plan())
+    model = reference.peft_model(learner)
+    trained = {name.replace(".default", ""): x for name, x in model.named_parameters() if x.requires_grad}
+    optimizer = torch.optim.AdamW(trained.values(), 1e-2, (0.8, 0.95), weight_decay=0.1)
+    for step in range(5):
+        batch = documents([30, 12, 50], seed=step)
+        loss, _ = reference.backward(model, batch)
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), 0.5).item()
+        optimizer.step()
+        score = learner.step(batch, 1e-2)
+        assert norm > 0.5
+        assert (score.loss, score.grad_norm) == pytest.approx((loss, norm), rel=1e-4)
+    assert error(learner.adapters.named(), trained) < 1e-4
+
+
+def test_dropout_has_one_mask_in_forward_recomputation_and_backward(job):
+    job = replace(job, dropout=0.3)
+    learner = reference.learner(job, Plan(micro_batch=3))
+    score, kept = gradients(learner, DOCUMENTS)
+    assert error(gradients(reference.learner(job, Plan(micro_batch=3, recompute="all")), DOCUMENTS)[1], kept) < 1e-5
+
+    # The slope along the gradient is its norm only if the backward pass used the forward's mask.
+    nudge = learner.adapters.gradients * (2e-3 / score.grad_norm)
+    learner.adapters.values.add_(nudge)
+    above = learner.gradient(DOCUMENTS).loss
+    learner.adapters.values.sub_(2 * nudge)
+    assert (above - learner.gradient(DOCUMENTS).loss) / 4e-3 == pytest.approx(score.grad_norm, rel=2e-3)
+
+
+def test_dropout_is_new_each_step_and_off_in_evaluation(job):
+    learner = reference.learner(replace(job, dropout=0.3), Plan())
+    assert len({learner.step(DOCUMENTS, 0.0).loss for _ in range(3)}) == 3
+    assert learner.evaluate(DOCUMENTS).loss == pytest.approx(reference.learner(job, Plan()).evaluate(DOCUMENTS).loss)
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_weights(job):
+    learner = reference.learner(job, Plan())
+    learner.step(DOCUMENTS, 1e-3)
+    before = {key: x.clone() for key, x in learner.state().items()}
+    learner.model.embedding[DOCUMENTS[0].ids[3]] = math.inf
+    with pytest.raises(RunError, match="Step 2 has loss nan"):
+        learner.step(DOCUMENTS, 1e-3)
+    assert all(torch.equal(x, before[key]) for key, x in learner.state().items())
+
+
+def test_an_fp16_overflow_lowers_the_scale_and_repeats_the_step(job):
+    learner = reference.learner(replace(job, dtype="fp16"), Plan())
+    learner.restore(learner.state() | {"loss_scale": torch.tensor(2.0**30)})
+    score, truth = learner.step(DOCUMENTS, 1e-3), reference.learner(job, Plan()).step(DOCUMENTS, 1e-3)
+    assert learner.steps == 1
+    assert 1 < learner.state()["loss_scale"] < 2**24
+    assert (score.loss, score.grad_norm) == pytest.approx((truth.loss, truth.grad_norm), rel=1e-2)
+
+
+def test_restored_state_continues_exactly_under_another_plan(job):
+    first, second = reference.learner(job, Plan()), reference.learner(job, Plan(recompute="all"))
+    first.step(DOCUMENTS, 1e-2)
+    second.restore(first.state())
+    for learner in (first, second):
+        learner.step(DOCUMENTS, 1e-2)
+    assert second.steps == 2
+    assert error(second.adapters.values, first.adapters.values) < 1e-6
+
+
+def test_running_out_of_memory_repeats_the_step_on_a_leaner_plan(job, monkeypatch):
+    truth = gradients(reference.learner(job, Plan()), DOCUMENTS)[1]
+    run = Passes.__call__
+
+    def short_of_memory(passes, documents, factor):
+        result = run(passes, documents, factor)
+        if passes.route.recomputed < 2:
+            raise torch.OutOfMemoryError
+        return result
+
+    monkeypatch.setattr(Passes, "__call__", short_of_memory)
+    learner = reference.learner(job, Plan())
+    assert error(gradients(learner, DOCUMENTS)[1], truth) < 1e-5
+    assert learner.plan.recompute == 2
+    with pytest.raises(OutOfMemory, match="leanest plan"):
+        reference.learner(job, Plan(recompute="none")).step(DOCUMENTS, 1e-3)
