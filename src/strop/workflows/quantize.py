@@ -1,0 +1,190 @@
+"""What each weight format costs a model: bits, error and, on data, the KL divergence from the unquantised model.
+
+The model is built by transformers, so this works for families that strop cannot train.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from strop.corpus.document import Document
+from strop.corpus.prepare import check, prepare
+from strop.job import Job, RunError, UserError
+from strop.job.quantizing import Quantizing
+from strop.job.source import fetch
+from strop.kernels.fourbit import expand
+from strop.models.checkpoint import Checkpoint, Tensors, find
+from strop.models.formats import pack
+
+_LOGIT_ROWS = 256  # compared at once
+
+
+@dataclass(frozen=True)
+class _Projection:
+    name: str
+    parameter: Tensor
+    original: Tensor  # as the checkpoint has it, in host memory
+    transposed: bool  # GPT-2 and its kin store [inputs, outputs]; groups still run along the inputs
+
+    def oriented(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self.transposed else matrix
+
+
+@torch.no_grad()
+def quantize(job: Job, weights: Sequence[str] = Quantizing.weights, tokens: int = Quantizing.tokens) -> dict[str, Any]:
+    """Measure each format of `weights` on the job's model, and on the first `tokens` of its data if it has any."""
+    asked = Quantizing(weights, tokens)  # type: ignore[arg-type]
+    has_data = not isinstance(job.data, tuple) or bool(job.data)
+    if has_data:
+        check(job)
+    checkpoint = find(job.model)
+    if checkpoint.adapter:
+        print(f"{job.model} is an adapter: measuring its base model alone", file=sys.stderr)
+    model = _load(checkpoint)
+    projections = _projections(model, checkpoint.name)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    documents = _documents(job, model, asked.tokens) if has_data else []
+    if documents:
+        _place(model, device)
+    reference = [_logits(model, document).cpu() for document in documents]
+    rows = []
+    for name in dict.fromkeys(asked.weights):
+        print(f"measuring {name}", file=sys.stderr)
+        row = _apply(name, projections, device, install=bool(documents))
+        rows.append(row | {"kl": _divergence(model, documents, reference) if documents else None})
+    return {
+        "model": checkpoint.name,
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        "parameters": model.num_parameters(),
+        "quantized_parameters": sum(each.original.numel() for each in projections),
+        "kl_tokens": sum(map(len, reference)),
+        "rows": rows,
+    }
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    name = checkpoint.name
+    if checkpoint.config.get("quantization_config"):
+        raise UserError(f"{name} is quantised already. Give the model that it was made from.")
+    Tensors(name)  # fetches the weights, and names a file that is missing or damaged
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            fetch(name, ["config.json"]), use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # the loaders raise all kinds
+        reason = " ".join(str(error).split())
+        raise UserError(f"transformers cannot load {name} ({reason:.300}). Give a causal language model.") from None
+    if missing := report["missing_keys"]:
+        raise UserError(f"{name} lacks the tensor {min(missing)}. Fetch or save the whole checkpoint again.")
+    return model
+
+
+def _projections(model: Any, name: str) -> list[_Projection]:
+    """The linear layers of the text model's blocks."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    found = [
+        _Projection(path, module.weight, module.weight.data, not isinstance(module, nn.Linear))
+        for path, module in model.named_modules()
+        if module in inside and isinstance(module, nn.Linear | transformers.Conv1D) and _layer(path) is not None
+    ]
+    if not found:
+        raise UserError(f"{name} has no linear layers in its blocks. Give a model that has.")
+    return found
+
+
+def _layer(path: str) -> int | None:
+    return next((int(part) for part in path.split(".") if part.isdigit()), None)
+
+
+def _documents(job: Job, model: Any, tokens: int) -> list[Document]:
+    """The first documents, cut off after `tokens` learned tokens."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+    seq_len = min(job.seq_len, context) if context > 1 else job.seq_len
+    prepared = prepare(replace(job, seq_len=seq_len, max_rows=job.max_rows or tokens, holdout=0.0, eval_data=()))
+    print(*prepared.summary(), sep="\n", file=sys.stderr)
+    if prepared.largest_id >= model.get_input_embeddings().num_embeddings:
+        raise UserError(f"the data has token {prepared.largest_id}, which the model lacks. Use the model's tokenizer.")
+    documents = []
+    for document in (each for index in range(len(prepared.train)) for each in prepared.train.documents([index])):
+        learned = document.learned.nonzero()[0][:tokens]
+        if len(learned):
+            documents.append(Document(document.ids[: learned[-1] + 1], document.learned[: learned[-1] + 1]))
+        tokens -= len(learned)
+        if not tokens:
+            break
+    return documents
+
+
+def _place(model: Any, device: torch.device) -> None:
+    spare = 3 * 2**30  # for logits and activations
+    if device.type == "cpu":
+        model.float()
+    elif model.get_memory_footprint() + spare < torch.cuda.mem_get_info()[0]:
+        model.to(device)
+    else:
+        print("the unquantised model does not fit the card: the KL is measured on the CPU, slowly", file=sys.stderr)
+
+
+def _apply(name: str, projections: list[_Projection], device: torch.device, install: bool) -> dict[str, Any]:
+    """Quantise every projection, and return the format's row. With `install`, the model gets the result."""
+    seconds, stored = 0.0, 0
+    sums: dict[str, tuple[float, float]] = {}
+    for each in projections:
+        weight = each.oriented(each.original.to(device)).contiguous()
+        start = _now(device)
+        packed = weight.bfloat16() if name == "bf16" else pack(weight, name)
+        seconds += _now(device) - start
+        stored += packed.nbytes
+        result = torch.empty(weight.shape, dtype=torch.float32, device=device)
+        result.copy_(packed) if isinstance(packed, Tensor) else expand(packed, result)
+        if install:
+            # A new tensor: the parameter's own may be the original.
+            each.parameter.data = each.oriented(result).to(each.parameter, copy=True)
+        sums[each.name] = float(result.sub_(weight).square_().sum()), float(weight.float().square().sum())
+        if not math.isfinite(sum(sums[each.name])):
+            raise UserError(f"{each.name} holds infinite or NaN weights. Fetch or save the checkpoint again.")
+
+    def error(names: Sequence[str]) -> float:
+        return sum(sums[name][0] for name in names) / (sum(sums[name][1] for name in names) or 1)
+
+    layers = dict.fromkeys(map(_layer, sums))
+    return {
+        "weights": name,
+        "bits_per_weight": 8 * stored / sum(each.original.numel() for each in projections),
+        "relative_squared_error": error(list(sums)),
+        "seconds": seconds,
+        "error_by_layer": {str(layer): error([name for name in sums if _layer(name) == layer]) for layer in layers},
+        "error_by_matrix": {name: error([name]) for name in sums},
+    }
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _logits(model: Any, document: Document) -> Tensor:
+    """The predictions of the document's learned tokens."""
+    ids = torch.tensor(document.ids[None, :-1], dtype=torch.int64, device=model.device)
+    return model(ids, use_cache=False).logits[0, torch.tensor(document.learned[1:], device=model.device)]
+
+
+def _divergence(model: Any, documents: list[Document], reference: list[Tensor]) -> float:
+    """KL(unquantised, quantised), in nats a token."""
+    total = 0.0
+    for document, expected in zip(documents, reference, strict=True):
+        for true, got in zip(expected.split(_LOGIT_ROWS), _logits(model, document).split(_LOGIT_ROWS), strict=True):
+            p, q = true.to(got.device).float().log_softmax(1), got.float().log_softmax(1)
+            total += float((p.exp() * (p - q)).sum())
+    if not math.isfinite(total):
+        raise RunError("the model's output on this data is not finite, so there is no KL. Check the checkpoint.")
+    return total / sum(map(len, reference))
