@@ -1,0 +1,95 @@
+"""A run's folder: who may write it, and how a file in it appears whole or not at all."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from strop.job import UserError
+
+FORMAT = 1
+RECORD, SUMMARY, METRICS, CHECKPOINTS = "run.json", "summary.json", "metrics.jsonl", "checkpoints"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_LOCK = ".lock"
+
+
+@contextmanager
+def claimed(folder: Path, resume: bool) -> Iterator[None]:
+    """Hold `folder` as its only writer. If nothing is written to it, what was made for it is removed again."""
+    made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"--out {folder}: {reason}. Give a folder that can be written.") from None
+    try:
+        _take(lock, folder)
+        try:
+            _check(folder, resume)
+            yield
+        finally:
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+                for each in made:
+                    each.rmdir()
+    finally:
+        os.close(lock)
+
+
+def _take(lock: int, folder: Path) -> None:
+    try:
+        # The system frees it however the process ends. Its last holder may have unlinked it since it was opened.
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(lock), os.stat(folder / _LOCK)):
+            return
+    except (BlockingIOError, FileNotFoundError):
+        pass
+    except OSError:  # some cluster file systems have no locks
+        return
+    raise UserError(f"Another process is writing {folder}. Stop it, or give another --out.")
+
+
+def _check(folder: Path, resume: bool) -> None:
+    if has_saved(folder):
+        if not resume:
+            raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or give another --out.")
+    elif not (folder / RECORD).exists():
+        for name in sorted(os.listdir(folder)):
+            if not (name.startswith(".") or name.endswith(".log") or name == "lost+found"):
+                raise UserError(f"{folder} holds {name}, and is no run. Give --out a new or empty folder.")
+
+
+def has_saved(folder: Path) -> bool:
+    """Whether a run there got as far as saving. One that did not has nothing to lose, and may be started again."""
+    return (folder / RECORD).exists() and ((folder / ADAPTER).exists() or any(folder.glob(f"{CHECKPOINTS}/step-*")))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write under, which then takes the place of `path` in one step."""
+    draft = path.with_name(f".{path.name}.unfinished")
+    try:
+        draft.unlink(missing_ok=True)
+        yield draft
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: Path, content: str | dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(content if isinstance(content, str) else json.dumps(content, indent=2) + "\n", "utf-8")
+
+
+def flush(path: Path) -> None:
+    """See a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,14 @@
+"""The learning rate of each step."""
+
+import math
+
+from strop.job import Job
+
+
+def rate(job: Job, step: int, steps: int) -> float:
+    """The rate of `step`, counted from 1, of `steps`. Neither the first step nor the last is wasted at zero."""
+    warmup = round(0.03 * steps) if job.warmup is None else job.warmup
+    if step <= warmup:
+        return job.lr * step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
+    return job.lr * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[job.schedule]
