@@ -1,0 +1,89 @@
+"""Talk to a model, with the template, stop tokens and weight format that it was trained with."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import transformers
+
+from strop.job import UserError
+from strop.job.shipping import Chatting
+from strop.models.generation import generate
+from strop.workflows.shipping.trained import Trained, trained
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+
+
+def chat(
+    model: str,
+    prompt: str | Iterable[str],
+    *,
+    on_text: Callable[[str], None] = lambda text: None,
+    on_turn: Callable[[dict[str, Any]], None] = lambda turn: None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Answer `prompt`, or each of several as the turns of one conversation. `options` are the command's flags.
+
+    `on_text` gets each answer piece by piece, and `on_turn` its entry in the result's `turns` when it is whole.
+    """
+    asked = Chatting(model, **options)
+    if asked.raw and asked.system:
+        raise UserError("--raw uses no chat template, so --system has no place. Drop one.")
+    subject = trained(asked.model, asked.weights)
+    messages = [{"role": "system", "content": asked.system}] if asked.system else []
+    turns = []
+    with subject.loaded() as network:
+        network.generation_config = _decoding(subject, asked.temperature)
+        for text in [prompt] if isinstance(prompt, str) else prompt:
+            if not isinstance(text, str) or not text:
+                raise UserError(f"A prompt cannot be {text!r:.80}. Give text.")
+            messages.append({"role": "user", "content": text})
+            ids = subject.raw_prompt(text) if asked.raw else subject.prompt(messages)
+            turns.append({"prompt": text} | _answer(subject, network, ids, asked, on_text))
+            messages.append({"role": "assistant", "content": turns[-1]["answer"]})
+            on_turn(turns[-1])
+    last: dict[str, Any] = turns[-1] if turns else {}
+    return {
+        "answer": last.get("answer"),
+        "stopped": last.get("stopped"),
+        "weights": subject.job.weights,
+        "turns": turns,
+    }
+
+
+def _decoding(subject: Trained, temperature: float | None) -> Any:
+    settings = {key: value for key, value in subject.generation.items() if key not in ("max_length", "max_new_tokens")}
+    if temperature is not None:
+        settings |= {"do_sample": temperature > 0, "temperature": temperature}
+    if not settings.get("do_sample"):  # transformers warns of settings that go unused
+        settings = {key: value for key, value in settings.items() if key not in _SAMPLING}
+    fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "pad_token_id": subject.stops[0]}
+    return transformers.GenerationConfig(**settings | fixed)
+
+
+def _answer(
+    subject: Trained, network: Any, prompt: list[int], asked: Chatting, on_text: Callable[[str], None]
+) -> dict[str, Any]:
+    room = subject.context - len(prompt)
+    if room < 1:
+        raise UserError(f"The conversation no longer fits the model's {subject.context:,} tokens. Start a shorter one.")
+    if max(prompt) >= network.get_input_embeddings().num_embeddings:
+        raise UserError(f"The tokenizer gives token {max(prompt)}, which the model lacks. Use the model's tokenizer.")
+    # Decoders drop the space that opens a text, which a continuation needs.
+    ids = prompt[-1:] if asked.raw else []
+    lead, shown = subject.decode(ids), ""
+
+    def show(whole: bool) -> None:
+        nonlocal shown
+        text = subject.decode(ids).removeprefix(lead)
+        if len(text) > len(shown) and (whole or not text.endswith("\ufffd")):  # half a character waits for the rest
+            on_text(text[len(shown) :])
+            shown = text
+
+    def on_token(token: int) -> None:
+        if token not in subject.stops:
+            ids.append(token)
+            show(whole=False)
+
+    written = generate(network, prompt, min(asked.max_tokens, room), on_token)
+    show(whole=True)
+    return {"answer": shown, "stopped": written[-1] in subject.stops, "tokens": len(written)}

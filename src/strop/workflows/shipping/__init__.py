@@ -1,0 +1,1 @@
+"""The parts of `strop chat` and `strop export`."""

@@ -1,0 +1,122 @@
+"""A model as it was trained: its base, adapter and weight format, its template and the tokens that stop it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strop.corpus.conversation import BadRow, Conversation
+from strop.corpus.template import Message, Template
+from strop.corpus.tokenizer import saved_tokenizer
+from strop.corpus.vocabulary import Vocabulary
+from strop.job import Job, Plan, UserError
+from strop.job.errors import OutOfMemory
+from strop.job.file import read_options
+from strop.job.source import fetch, read_json
+from strop.kernels.launch import form
+from strop.models import generation
+from strop.models.checkpoint import Checkpoint, find
+from strop.models.loading import Storage
+from strop.models.updates import Update, read_updates
+from strop.training.card import DTYPES, this_card
+
+GENERATION = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Trained:
+    job: Job  # the run's, or the defaults where there is no run
+    checkpoint: Checkpoint
+    updates: dict[str, Update]
+    saved: Path  # see saved_tokenizer
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.saved / "tokenizer"
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return read_json(self.saved / "facts.json")
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.facts["templates"]["default"], self.facts["variables"], self.facts["added"])
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer / "tokenizer.json", self.template.turn_tokens)
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """The content of generation_config.json, with every token that ends an answer."""
+        folders = [self.checkpoint.adapter, fetch(self.checkpoint.name, [GENERATION])]
+        paths = [folder / GENERATION for folder in folders if folder and (folder / GENERATION).is_file()]
+        settings = read_json(paths[0]) if paths else {}
+        declared = settings.get("eos_token_id", self.checkpoint.config.get("eos_token_id"))
+        stops = [
+            *map(self.vocabulary.id_of, self.template.stops),
+            *(declared if isinstance(declared, list) else [declared]),
+        ]
+        settings.pop("_from_model_config", None)  # with it, transformers may prefer config.json's stop tokens
+        return settings | {"eos_token_id": [each for each in dict.fromkeys(stops) if each is not None]}
+
+    @property
+    def stops(self) -> list[int]:
+        return self.generation["eos_token_id"]
+
+    @property
+    def context(self) -> int:
+        config = self.checkpoint.config.get("text_config") or self.checkpoint.config
+        return config.get("max_position_embeddings") or config.get("n_positions") or 2**24
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens that precede the next answer, as in training: a control token that a person spells is text."""
+        escaped = [each if each["role"] == "assistant" else self.vocabulary.escaped(each) for each in messages]
+        try:
+            text = self.template.render(self.template.fit(Conversation(escaped, []), set()), None, prompt=True)
+            return self.vocabulary.encode(text, self.context)
+        except BadRow as error:
+            raise UserError(f"This conversation cannot be given to the model: {error}") from None
+
+    def raw_prompt(self, text: str) -> list[int]:
+        bos = [self.vocabulary.id_of(self.facts["variables"]["bos_token"])] if self.facts["adds_bos"] else []
+        try:
+            ids = self.vocabulary.raw(text)
+        except BadRow as error:
+            raise UserError(f"This prompt cannot be given to the model: {error}") from None
+        return ids if ids[:1] == bos else bos + ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.vocabulary.tokenizer.decode(ids, skip_special_tokens=False)
+
+    @contextmanager
+    def loaded(self) -> Iterator[Any]:
+        """The model on this machine's card, in the run's arithmetic if the card has it."""
+        card = this_card()
+        dtype = card.arithmetic("auto" if self.job.dtype == "bf16" and card.capability else self.job.dtype)
+        storage = Storage(self.job.weights, DTYPES[dtype], card.device)
+        try:
+            with torch.no_grad(), form("triton" if card.triton else "plain"):
+                yield generation.load(self.checkpoint, self.updates, storage)
+        except torch.OutOfMemoryError:
+            raise OutOfMemory(
+                f"The {card.name} ran out of memory. Free it, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+            ) from None
+
+
+def trained(name: str, weights: str | None = None) -> Trained:
+    """The model, adapter or run called `name`. Its base weights are not read yet."""
+    checkpoint = find(name)
+    options: dict[str, Any] = {"model": name}
+    if checkpoint.adapter and (path := fetch(name, ["job.yaml", GENERATION]) / "job.yaml").is_file():
+        of_job = {field.name for field in fields(Job)}
+        written = read_options(path, {*of_job, *(field.name for field in fields(Plan)), "out"})
+        options |= {key: value for key, (value, _) in written.items() if key in of_job}
+    if weights:
+        options["weights"] = weights
+    updates = read_updates(checkpoint.adapter) if checkpoint.adapter else {}
+    return Trained(Job(**options), checkpoint, updates, saved_tokenizer(Job(name)))
