@@ -29,7 +29,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None) 
     """From [tokens, heads, size] each, to [tokens, heads * size]."""
     if layout.kernel == "plain":
         documents = zip(*(x.split(layout.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([_attend_plain(*document, window) for document in documents])
+        return torch.cat([_attend_plain(q, k, v, window) for q, k, v in documents])
     if layout.kernel == "cudnn" and (window is None or window >= layout.lengths[0]):
         q, k, v = (x.unflatten(0, (len(layout.lengths), -1)).transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

@@ -1,6 +1,6 @@
 """Dropout whose mask is a function of a key in device memory, so that it can be drawn again.
 
-    y[i, j] = x[i, j] / (1 - p)  if  mix(mix(mix(key + site) + i) + j) >= p * 2^32,  else 0
+    y[i, j] = x[i, j] / (1 - p)  if  mix(mix(mix(mix(key) + site) + i) + j) >= p * 2^32,  else 0
 
 `mix` is MurmurHash3's finaliser. Forward, recomputation and backward see one key and so one mask; a replayed CUDA graph
 sees whichever key was written last. The operation is linear in x, and is its own backward pass.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strop.kernels.launch import Int, Pointer, Tile, blocks, kernel, launch, tl, tuned
+from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, kernel, launch, tl, tuned
 
 _BLOCK = 1024
 _WORD = 2**32
@@ -38,7 +38,7 @@ def drop(x: Tensor, dropout: Dropout) -> Tensor:
         launch(_drop, (tokens, blocks(width, _BLOCK)), x, y, dropout.noise, site, x.stride(0), width, BLOCK=_BLOCK)
         return y
     key, threshold = dropout.noise
-    rows = _mix_plain(_mix_plain(key + dropout.site) + torch.arange(tokens, device=x.device))
+    rows = _mix_plain(_mix_plain(_mix_plain(key) + dropout.site) + torch.arange(tokens, device=x.device))
     kept = _mix_plain(rows[:, None] + torch.arange(width, device=x.device)) >= threshold
     return (x.float() * kept / (1 - threshold / _WORD)).to(x.dtype)
 
@@ -58,11 +58,11 @@ def _mix(x: Tile) -> Tile:
 
 
 @kernel
-def _drop(x: Pointer, y: Pointer, noise: Pointer, site: Tile, stride: Int, width: Int, BLOCK: tl.constexpr) -> None:
+def _drop(x: Pointer, y: Pointer, noise: Pointer, site: Float, stride: Int, width: Int, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     key, threshold = tl.load(noise).to(tl.uint32), tl.load(noise + 1).to(tl.uint32)
-    of_row = _mix(_mix(key + tl.cast(site, tl.uint32)) + row.to(tl.uint32))
+    of_row = _mix(_mix(_mix(key) + tl.cast(site, tl.uint32)) + row.to(tl.uint32))
     kept = _mix(of_row + columns.to(tl.uint32)) >= threshold
     scale = 1 / (1 - threshold.to(tl.float32) / 4294967296.0)
     values = tl.load(x + row * stride + columns, columns < width).to(tl.float32)

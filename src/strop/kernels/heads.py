@@ -102,7 +102,7 @@ def _heads(
         d1 = tl.load(own, inside, 0.0).to(tl.float32)
         d2 = tl.load(own + SIZE // 2, inside, 0.0).to(tl.float32)
     # Values pass through: no turn, a weight of one, and no norm.
-    turned = inside & (part < 2)
+    turned = (heads < tl.where(part < 2, count, 0)) & in_head
     cos = tl.load(rotation + row * SIZE + heads * 0 + columns, turned, 1.0)
     sin = tl.load(rotation + row * SIZE + SIZE // 2 + heads * 0 + columns, turned, 0.0)
     if norms is not None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 try:
     import triton
@@ -14,10 +14,13 @@ except ImportError:  # Macs and CPU builds have none, and use only the plain for
     triton = tl = None
 
 # What a kernel's run-time arguments are. Triton reads `int` and `float` as 32-bit types, which these leave to it.
-Pointer: TypeAlias = Any
-Int: TypeAlias = Any
-Float: TypeAlias = Any
-Tile: TypeAlias = Any
+if TYPE_CHECKING:
+    Pointer: TypeAlias = Any
+    Int: TypeAlias = Any
+    Float: TypeAlias = Any
+    Tile: TypeAlias = Any
+else:
+    Pointer = Int = Float = Tile = tl and tl.tensor  # a kernel may name no global but Triton's own
 
 _form: ContextVar[str] = ContextVar("form", default="plain")
 

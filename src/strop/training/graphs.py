@@ -57,7 +57,8 @@ class Graphs:
         """Let cuDNN set itself up for this shape, which a graph cannot record."""
         heads = self.model.layers[0].heads
         shapes = [(len(layout.starts), count, heads.size) for count in (heads.queries, heads.keys, heads.keys)]
-        out = attend(*(self.hidden.new_zeros(shape, requires_grad=True) for shape in shapes), layout, None)
+        q, k, v = (self.hidden.new_zeros(shape, requires_grad=True) for shape in shapes)
+        out = attend(q, k, v, layout, None)
         backward(out, out.data)
         del out
         torch.cuda.empty_cache()

@@ -1,0 +1,36 @@
+"""Holds a kernel's Triton form to its plain one. Without a card, Triton's interpreter runs it."""
+
+import pytest
+import torch
+
+from strop.kernels.launch import form
+from strop.models.recompute import backward
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter has no bf16 arithmetic
+
+
+def draw(*shape, seed=0):
+    """Values that 16 bits hold exactly, so that every form starts from the same ones."""
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator).to(DEVICE, HALF).float()
+
+
+def with_gradients(outputs, inputs):
+    """The outputs, and the inputs' gradients under a fixed random weighting of them."""
+    flat = torch.cat([output.flatten() for output in outputs])
+    backward(flat, draw(len(flat)).to(flat.dtype))
+    return [*outputs, *(x.grad for x in inputs)]
+
+
+def assert_as_exact_as_plain(compute):
+    """`compute(dtype)` gives tensors. In 16 bits, Triton's may be twice as far from fp32 as the plain form's."""
+    with form("plain"):
+        truths, plains = compute(torch.float32), compute(HALF)
+    with form("triton"):
+        ours = compute(HALF)
+    for index, (truth, plain, mine) in enumerate(zip(truths, plains, ours, strict=True)):
+        assert mine.shape == truth.shape
+        allowed = 2 * (plain.float() - truth).norm() + 1e-6 * truth.norm()
+        assert (mine.float() - truth).norm() <= allowed, f"result {index}"

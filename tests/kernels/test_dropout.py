@@ -1,0 +1,30 @@
+import pytest
+import torch
+from forms import DEVICE, draw
+
+from strop.kernels.dropout import Dropout, drop, noise_for
+from strop.kernels.launch import form
+
+
+def mask(key, site, probability=0.25):
+    return drop(torch.ones(200, 500, device=DEVICE), Dropout(noise_for(key, probability).to(DEVICE), site))
+
+
+@pytest.mark.parametrize(("key", "probability"), [(1, 0.05), (2**32 - 1, 0.9), (7, 0.0)])
+def test_both_forms_draw_one_mask(key, probability):
+    x, dropout = draw(5, 1300)[:, :1100], Dropout(noise_for(key, probability).to(DEVICE), 17)
+    with form("triton"):
+        ours = drop(x, dropout)
+    torch.testing.assert_close(ours, drop(x, dropout))
+
+
+def test_the_mean_is_kept():
+    assert mask(1, 0).unique().tolist() == pytest.approx([0, 4 / 3])
+    assert mask(1, 0).mean().item() == pytest.approx(1, abs=0.01)
+
+
+def test_keys_sites_rows_and_columns_are_independent():
+    first = mask(1, 0)
+    for other in (mask(2, 0), mask(1, 1), first.roll(1, 0), first.roll(1, 1), first.roll((1, -1), (0, 1))):
+        assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 0.015
+    assert torch.corrcoef(torch.stack([mask(2, 0).flatten(), mask(1, 1).flatten()]))[0, 1].abs() < 0.015

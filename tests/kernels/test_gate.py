@@ -1,0 +1,13 @@
+import pytest
+from forms import assert_as_exact_as_plain, draw, with_gradients
+
+from strop.kernels.gate import gate
+
+
+@pytest.mark.parametrize("width", [40, 1536])
+def test_gate(width):
+    def compute(dtype):
+        joined = (4 * draw(11, 2 * width)).to(dtype).requires_grad_()
+        return with_gradients([gate(joined)], [joined])
+
+    assert_as_exact_as_plain(compute)

@@ -1,0 +1,106 @@
+"""The tuned path as a whole."""
+
+from dataclasses import replace
+
+import pytest
+import reference
+import tiny
+import torch
+from reference import documents, error
+
+from strop import Job, Plan
+from strop.kernels import linear
+from strop.training import planner
+from strop.training.card import Card
+
+WIDE = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 3, "initializer_range": 0.03}
+MODELS = {
+    "llama": {"num_attention_heads": 8, "head_dim": 64},
+    "mistral": {"num_attention_heads": 8, "head_dim": 64, "sliding_window": 100},
+    "qwen2": {"num_attention_heads": 8, "head_dim": 64, "tie_word_embeddings": True},
+    "qwen3": {"num_attention_heads": 4, "head_dim": 128},
+}
+
+
+def wide_job(folder, family, **options):
+    model = tiny.checkpoint(folder, family, torch.bfloat16, **WIDE, **MODELS[family])
+    return Job(model, seq_len=256, batch=8, **options)
+
+
+def gradients(learner, batch):
+    return learner.gradient(batch).loss, learner.adapters.named(learner.adapters.gradients.clone())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no card")
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_interpreted_kernels_give_pefts_gradients_and_fold_every_adapter(tmp_path, monkeypatch, recompute):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
+    monkeypatch.setattr("strop.training.route.Route.graphs", False)
+    monkeypatch.setattr("strop.training.passes.Passes.warm_up", lambda _: None)
+    monkeypatch.setattr(Card, "modern", True)
+    claim, rooms = linear.claim, []
+    monkeypatch.setattr(linear, "claim", lambda x: rooms.append(claim(x)) or rooms[-1])
+
+    job = Job(tiny.checkpoint(tmp_path, "qwen3"), seq_len=32, dtype="fp32")
+    learner, batch = reference.learner(job, Plan(recompute=recompute)), documents([9, 5])
+    loss, truth = reference.backward(reference.peft_model(learner), batch)
+    our_loss, ours = gradients(learner, batch)
+    assert our_loss == pytest.approx(loss, abs=1e-4)
+    assert error(ours, truth) < 1e-4
+    assert len(rooms) == 2 * 4 * (2 if recompute == "none" else 3)
+    # The gradient that one recomputed layer hands to another is autograd's copy, which has no room.
+    assert sum(room is None for room in rooms) == (recompute == "all")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MODELS)
+def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family):
+    job = wide_job(tmp_path, family)
+    plans = [
+        Plan(),
+        Plan(micro_batch=1),
+        Plan(micro_batch=2, attention="triton"),
+        Plan(recompute=1, attention="plain"),
+        Plan(micro_batch=3, recompute="all", offload="all"),
+        Plan(eager=True),
+    ]
+    learners = [reference.learner(job, plan) for plan in plans]
+    exact, plain = reference.peft_model(learners[0]), reference.peft_model(learners[0], torch.bfloat16)
+    batches = [documents([200, 3, 256, 77, 130]), documents([256] * 4, seed=1), documents([40], seed=2)]
+    truths = [reference.backward(exact, batch) for batch in batches]
+    plains = [reference.backward(plain, batch) for batch in batches]
+    # A mean loss can be right by luck, so bf16's error in it is taken document by document.
+    alone = [[document] for batch in batches for document in batch]
+    loss_error = max(abs(reference.backward(plain, one)[0] - reference.backward(exact, one)[0]) for one in alone)
+    for learner in learners:
+        for batch, (loss, truth), (_, of_plain) in zip(batches, truths, plains, strict=True):
+            assert learner.evaluate(batch).loss == pytest.approx(loss, abs=2 * loss_error), learner.plan
+            our_loss, ours = gradients(learner, batch)
+            assert our_loss == pytest.approx(loss, abs=2 * loss_error), learner.plan
+            assert error(ours, truth) <= 2 * error(of_plain, truth), learner.plan
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"weights": "nf4"}, {"dtype": "fp16"}, {"rank": 128}, {"dropout": 0.2}], ids=str)
+def test_other_jobs_are_within_twice_the_error_of_the_plain_forms(tmp_path, options):
+    job, batch = wide_job(tmp_path, "qwen3", **options), documents([200, 3, 256, 77, 130])
+
+    def of(job, **plan):
+        learner = reference.learner(job, Plan(**plan))
+        learner.gradient(batch)
+        return learner.adapters.gradients / learner.state()["loss_scale"].item()
+
+    truth = of(replace(job, dtype="fp32"))
+    allowed = 2 * error(of(job, eager=True), truth)
+    assert allowed < 0.1
+    assert error(of(job), truth) <= allowed
+    assert error(of(job, recompute="all"), truth) <= allowed
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_draws_a_new_mask(tmp_path):
+    learner, batch = reference.learner(wide_job(tmp_path, "qwen3", dropout=0.2), Plan()), documents([200, 56])
+    assert len({learner.step(batch, 0.0).loss for _ in range(4)}) == 4
+    assert learner._passes.graphs
+    assert learner.evaluate(batch).loss == learner.evaluate(batch).loss
