@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import torch
 
 try:
     import triton
@@ -47,8 +49,24 @@ def form(name: Literal["plain", "triton", "compile"]) -> Iterator[None]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Compile, side by side, every kernel that the code inside would launch. None runs: its outputs are garbage."""
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), form("compile"):
+    with _Compilers() as threads, triton.AsyncCompileMode(threads), form("compile"):
         yield
+
+
+class _Compilers(ThreadPoolExecutor):
+    """Threads that also load each kernel they compile: in Triton 3.6, that runs a C compiler too."""
+
+    def submit(self, compile_kernel: Any) -> Any:  # type: ignore[override]
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+        def compile_and_load() -> Any:
+            compiled = compile_kernel()
+            if device is not None:
+                with torch.cuda.device(device), suppress(triton.OutOfResources):  # which its launch raises again
+                    compiled._init_handles()
+            return compiled
+
+        return super().submit(compile_and_load)
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:

@@ -32,6 +32,7 @@ class Passes:
         with compiling(), on_capture_stream() if self.route.graphs else nullcontext():
             # On the capture stream, since cuBLAS sets up each stream on first use, which a graph cannot record.
             self._run(_blank([2, 3]), 1.0)
+        torch.cuda.empty_cache()
         if self.route.graphs:
             self.graphs = Graphs(self.model, self.most_tokens)
             with form("triton"):
