@@ -48,9 +48,8 @@ def test_interpreted_kernels_give_pefts_gradients_and_fold_every_adapter(tmp_pat
     our_loss, ours = gradients(learner, batch)
     assert our_loss == pytest.approx(loss, abs=1e-4)
     assert error(ours, truth) < 1e-4
-    assert len(rooms) == 2 * 4 * (2 if recompute == "none" else 3)
-    # The gradient that one recomputed layer hands to another is autograd's copy, which has no room.
-    assert sum(room is None for room in rooms) == (recompute == "all")
+    assert len(rooms) == 2 * (4 + 4 if recompute == "none" else 4 + 3 + 3)  # recomputation skips the last product
+    assert all(room is not None for room in rooms)
 
 
 @pytest.mark.gpu

@@ -95,7 +95,7 @@ def _tiles(ranks: int, both: bool) -> tuple[int, int, int, int, int]:
     """Columns and tokens to a tile, warps, stages, and programs wanted."""
     if not hopper():
         return 128, 32, 4, 3, 256
-    return (256, 64, 4, 3, 264) if both and ranks <= 32 else (128, 64, 4, 3, 264)
+    return (256, 64, 8, 3, 132) if both and ranks <= 32 else (128, 64, 4, 4, 132)
 
 
 @kernel

@@ -22,8 +22,8 @@ from strop.kernels.room import roomy
 _NO_WINDOW = 2**30
 # By head size: a program's own tokens, the tokens it visits at a time, warps and stages; for out, dq and (dk, dv).
 _HOPPER_TILES = {
-    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    128: ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    64: ((64, 64, 4, 2), (64, 32, 4, 3), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
     256: ((128, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 2)),
 }
 _SMALL_TILES = {

@@ -17,6 +17,10 @@ class Dense:
     def nbytes(self) -> int:
         return self.stored.nbytes
 
+    @property
+    def outputs(self) -> int:
+        return len(self.stored) - self.margin
+
     def framed(self) -> Tensor:
         return self.stored
 
@@ -31,12 +35,16 @@ class FourBit:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
     def framed(self) -> Tensor:
         """The weight lives for one product; the allocator hands the same block to the next."""
         heights = [part.shape[0] for part in self.parts]
         inputs = self.parts[0].shape[1]
-        frame = self.parts[0].codebook.new_empty(sum(heights) + self.margin, inputs + self.margin, dtype=self.dtype)
-        for part, out in zip(self.parts, frame[: sum(heights), :inputs].split(heights), strict=True):
+        frame = self.parts[0].codebook.new_empty(self.outputs + self.margin, inputs + self.margin, dtype=self.dtype)
+        for part, out in zip(self.parts, frame[: self.outputs, :inputs].split(heights), strict=True):
             expand(part, out)
         return frame
 

@@ -30,11 +30,12 @@ def margin_for(ranks: int) -> int:
     return blocks(ranks, 64) * 64 if ranks <= ROOM else 0
 
 
-def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None) -> Tensor:
-    if adapter and weight.margin and not adapter.dropout and tuned():
+def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool = True) -> Tensor:
+    """Unless the output is `read`, it is left empty, and only the backward pass is prepared."""
+    if read and adapter and weight.margin and not adapter.dropout and tuned():
         return _Folded.apply(x, adapter.a, weight, bias, adapter)
     # Passing `a` tells autograd that the backward pass is wanted, even where x needs no gradient.
-    return _Plain.apply(x, adapter and adapter.a, weight, bias, adapter)
+    return _Plain.apply(x, adapter and adapter.a, weight, bias, adapter, read)
 
 
 def matrix(weight: Frozen) -> Tensor:
@@ -44,13 +45,15 @@ def matrix(weight: Frozen) -> Tensor:
 
 class _Plain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Any, weight: Frozen, bias: Tensor | None, adapter: Adapter | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, _: Any, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool
+    ) -> Tensor:
         ctx.weight, ctx.adapter = weight, adapter
-        y = product(x, matrix(weight), bias)
+        y = product(x, matrix(weight), bias) if read else x.new_empty(len(x), weight.outputs)
         if adapter:
             u = _dropped(x, adapter) @ adapter.a.to(x.dtype).T
             b = adapter.b.to(x.dtype)
-            for outputs, ranks, rows in adapter.parts():
+            for outputs, ranks, rows in adapter.parts() if read else ():
                 y[:, outputs].addmm_(u[:, ranks], b[rows].T, alpha=adapter.scale)
             ctx.save_for_backward(x, u)
         return y
@@ -68,7 +71,7 @@ class _Plain(torch.autograd.Function):
             adapter.a.grad.add_(du.T @ _dropped(x, adapter))
             if dx is not None:
                 dx = dx.add_(drop(du @ a, adapter.dropout)) if adapter.dropout else dx.addmm_(du, a)
-        return dx, None, None, None, None
+        return dx, None, None, None, None, None
 
 
 def _dropped(x: Tensor, adapter: Adapter) -> Tensor:

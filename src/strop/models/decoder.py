@@ -22,8 +22,8 @@ class Linear:
     bias: Tensor | None
     adapter: Adapter | None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, self.adapter)
+    def __call__(self, x: Tensor, read: bool = True) -> Tensor:
+        return linear(x, self.weight, self.bias, self.adapter, read)
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Layer:
     down: Linear
 
     def __call__(
-        self, stream: Tensor, update: Tensor | None, layout: Layout, rotation: Tensor
+        self, stream: Tensor, update: Tensor | None, layout: Layout, rotation: Tensor, read: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The residual stream and the update still to be added to it, which the next norm does in passing."""
         stream, x = add_norm(stream, update, self.attention_norm, self.eps)
         x = attend(*split_heads(self.qkv(x), self.heads, rotation), layout, self.window)
         stream, x = add_norm(stream, self.out(x), self.mlp_norm, self.eps)
-        return stream, self.down(gate(self.gate_up(x)))
+        return stream, self.down(gate(self.gate_up(x)), read)
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ class Decoder:
 
     def embed(self, ids: Tensor) -> Tensor:
         """From ids in host memory to the first layer's input."""
-        rows = self.embedding[ids.to(self.embedding.device, non_blocking=True)]
-        return rows.to(self.head.device, non_blocking=True)
+        if self.embedding.device == self.head.device:
+            return self.embedding[ids.to(self.head.device, non_blocking=True)]
+        rows = torch.empty(len(ids), self.embedding.shape[1], dtype=self.embedding.dtype, pin_memory=True)
+        return torch.index_select(self.embedding, 0, ids, out=rows).to(self.head.device, non_blocking=True)
 
     def __call__(self, stream: Tensor, layout: Layout, recomputed: int = 0, offload: bool = False) -> Tensor:
         """What the head reads. The first `recomputed` layers keep only their inputs; with `offload`, on the host."""
@@ -80,4 +82,5 @@ class Decoder:
 
 
 def _whole(layer: Layer, layout: Layout, rotation: Tensor, stream: Tensor) -> Tensor:
-    return torch.add(*layer(stream, None, layout, rotation))
+    # The second run, the one with gradients on, is for the backward pass alone: nothing reads its last product.
+    return torch.add(*layer(stream, None, layout, rotation, read=not torch.is_grad_enabled()))
