@@ -1,0 +1,11 @@
+# An 8B model on full rows, where the matrix products are the bottleneck: 16,384 tokens a step.
+model: Qwen/Qwen3-8B
+seq_len: 4096
+batch: 4
+rank: 32
+targets: attn+mlp
+untimed: 2
+engine:
+  - strop
+  - unsloth:micro-batch=2
+  - liger:micro-batch=1:compile=on

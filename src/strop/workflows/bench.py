@@ -1,0 +1,96 @@
+"""Time the real training step, in each engine and under each swept value."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from strop.job import Job, Plan, RunError, UserError
+from strop.workflows.benchmark import setting
+from strop.workflows.benchmark.arms import Sweep, Timing, arms
+from strop.workflows.benchmark.processes import run_all
+from strop.workflows.benchmark.timing import time_arm
+
+Row = dict[str, Any]
+_DERIVED = Plan()
+# How far the first step may differ between engines, as a share. 16-bit rounding stays well inside both.
+_TOLERANCES = {"first_loss": 0.002, "first_grad_norm": 0.02}
+_UNMEASURED = dict.fromkeys(["tokens_per_second", "share_of_limit", "peak_bytes", "loss", "agrees"]) | {"best": False}
+
+
+def bench(
+    job: Job,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    plan: Plan = _DERIVED,
+    engine: Sequence[str] = Sweep.engine,
+    sweep: Sequence[str] = (),
+    timed: int = Timing.timed,
+    untimed: int = Timing.untimed,
+    time_limit: float = Timing.time_limit,
+    tokens: float | None = None,
+    price: float | None = None,
+) -> dict[str, Any]:
+    """The record of one row for each arm. It is saved to the file `out` whenever a row ends."""
+    timing = Timing(timed=timed, untimed=untimed, time_limit=time_limit, tokens=tokens, price=price)
+    asked = arms(job, plan, Sweep(engine=engine, sweep=sweep))  # type: ignore[arg-type]
+    path = Path(out).expanduser() if out else None
+    if path and path.exists() and not _is_record(path):
+        raise UserError(f"{path} exists, and is no record of strop bench. Give --out a new file.")
+    models = setting.models(asked)
+    record: dict[str, Any] = setting.new_record("bench") | {"timing": asdict(timing), "rows": []}
+    if path and not path.exists():
+        setting.save(record, path)
+
+    rows: dict[int, Row] = {}
+    tasks = [partial(time_arm, arm, model.checkpoint, timing) for arm, model in zip(asked, models, strict=True)]
+    with closing(run_all(partial(setting.survey, models), tasks, timing.time_limit)) as results:
+        for index, result in results:
+            if index is None:
+                if result["error"]:
+                    raise RunError(f"the card could not be set up: {result['error']}")
+                record["card"] = result["card"]
+                continue
+            rows[index] = row = asked[index].described() | models[index].described() | _UNMEASURED | result
+            if row["status"] == "ok":
+                _derive(row, record["card"], timing)
+            news = row["error"] or f"{row['tokens_per_second']:,.0f} tokens/s"
+            setting.say(f"[{len(rows)}/{len(asked)}] {row['label']}: {news}")
+            record["rows"] = [rows[each] for each in sorted(rows)]
+            _judge([row for row in record["rows"] if row["status"] == "ok"])
+            if path:
+                setting.save(record, path)
+    return record
+
+
+def _is_record(path: Path) -> bool:
+    with suppress(OSError, ValueError, RecursionError, AttributeError):
+        return json.loads(path.read_bytes()).get("kind") == "bench"
+    return False
+
+
+def _derive(row: Row, card: dict[str, Any], timing: Timing) -> None:
+    row["share_of_limit"] = row["operations_per_second"] / card["sustained_operations_per_second"]
+    if timing.tokens:
+        row["projected_seconds"] = timing.tokens / row["tokens_per_second"]
+        row["projected_cost"] = None if timing.price is None else timing.price * row["projected_seconds"] / 3600
+
+
+def _judge(rows: list[Row]) -> None:
+    """Mark the fastest row, and whether each row's first step is that of the other engines on the same job."""
+    fastest = max(rows, key=lambda row: row["tokens_per_second"], default=None)
+    for row in rows:
+        row["best"] = row is fastest
+        same = [other for other in rows if other["job"] == row["job"] and other["first_grad_norm"] is not None]
+        # The job's first row is held to all other engines, and they to it: one stray peer then accuses no other.
+        rivals = [other for other in (same if same and row is same[0] else same[:1]) if other is not row]
+        if len({other["engine"] for other in same}) > 1 and row in same and not row["job"]["dropout"]:
+            row["agrees"] = all(
+                abs(row[key] - other[key]) <= share * max(row[key], other[key])
+                for other in rivals
+                for key, share in _TOLERANCES.items()
+            )

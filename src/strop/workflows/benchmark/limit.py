@@ -1,0 +1,51 @@
+"""The speed that no bf16 trainer can pass: the operations that a step needs, over the rate that the card sustains."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from strop.corpus.document import Document
+from strop.models.families import Architecture
+
+
+def needed_operations(model: Architecture, trainable: int, documents: Sequence[Document]) -> int:
+    """Forward and backward: 4 for each frozen weight, 6 for each trained one, and attention thrice its forward cost."""
+    frozen = sum(joined.inputs * sum(joined.outputs.values()) for joined in model.all_linears())
+    supervised = sum(int(document.learned[1:].sum()) for document in documents)
+    pairs = sum(_pairs(len(document), window) for document in documents for window in model.windows)
+    return (
+        sum(map(len, documents)) * (4 * frozen + 6 * trainable)
+        + supervised * 4 * model.vocabulary * model.width
+        + pairs * 12 * model.heads * model.head_size
+    )
+
+
+def _pairs(length: int, window: int | None) -> int:
+    """How many keys the queries of one document see, in all."""
+    reach = min(window or length, length)
+    return reach * (reach + 1) // 2 + (length - reach) * reach
+
+
+def sustained_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second on large products. Random operands and seconds of them, since heat and power set the rate."""
+    size, seconds = (8192, 2.0) if device.type == "cuda" else (1024, 0.3)
+    a, b, out = torch.randn(3, size, size, dtype=dtype, device=device)
+
+    def rate(seconds: float) -> float:
+        count, start = 0, clock(device)
+        while (now := clock(device)) - start < seconds:
+            for _ in range(10):
+                torch.mm(a, b.T, out=out)
+            count += 10
+        return count * 2 * size**3 / (now - start)
+
+    rate(seconds / 8)
+    return rate(seconds)
+
+
+def clock(device: torch.device) -> float:
+    """The time, once the card has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

@@ -1,0 +1,84 @@
+"""One row of `bench`: the real training step of one arm, timed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from strop.corpus.document import Document
+from strop.corpus.order import step_examples
+from strop.corpus.prepare import prepare
+from strop.job import Job
+from strop.models.adapters import short_names
+from strop.models.checkpoint import Checkpoint
+from strop.models.families import architecture
+from strop.training.card import peak_bytes, peak_host_bytes
+from strop.training.learner import Learner
+from strop.workflows.benchmark.arms import Arm, Timing
+from strop.workflows.benchmark.limit import clock, needed_operations
+from strop.workflows.benchmark.peers import Peer, import_peer
+
+
+def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callable[[], None]) -> dict[str, Any]:
+    if arm.engine != "strop":
+        import_peer(arm, checkpoint)
+    shape = architecture(checkpoint.config, checkpoint.name)
+    steps = _steps(arm.job, shape.vocabulary, timing.untimed + timing.timed)
+    take_card()
+
+    start = time.perf_counter()
+    engine: Learner | Peer
+    if arm.engine == "strop":
+        engine = Learner(arm.job, arm.plan, checkpoint, max(sum(map(len, step)) for step in steps))
+        adapted, trainable = list(engine.adapters.by_projection), engine.adapters.values.numel()
+        weight_bytes = engine.model.weight_bytes
+    else:
+        engine = Peer(arm, checkpoint)
+        adapted, trainable = engine.adapted, sum(parameter.numel() for parameter in engine.trained)
+        weight_bytes = engine.weight_bytes
+    device = engine.card.device
+    marks, scores = [clock(device)], []
+    for documents in steps:
+        scores.append(engine.step(documents, arm.job.lr))
+        marks.append(clock(device))
+
+    seconds = np.diff(marks)[timing.untimed :]
+    tokens = np.array([score.tokens for score in scores[timing.untimed :]])
+    operations = np.array([needed_operations(shape, trainable, step) for step in steps[timing.untimed :]], float)
+    low, median, high = np.percentile(seconds, [0, 50, 100]).tolist()
+    return {
+        "dtype": engine.job.dtype,
+        "plan": asdict(engine.plan),
+        "tokens_per_second": float(np.median(tokens / seconds)),
+        "total_tokens_per_second": float(tokens.sum() / seconds.sum()),
+        "operations_per_second": float(np.median(operations / seconds)),
+        "tokens_per_step": float(tokens.mean()),
+        "step_seconds": {"median": median, "minimum": low, "maximum": high, "spread": (high - low) / median},
+        "load_seconds": marks[0] - start,
+        "first_step_seconds": marks[1] - marks[0],
+        "first_loss": scores[0].loss,
+        "first_grad_norm": scores[0].grad_norm,
+        "loss": scores[-1].loss,
+        "losses": [round(score.loss, 5) for score in scores],
+        "adapted_modules": short_names(adapted),
+        "adapted_count": len(adapted),
+        "parameters": shape.parameters,
+        "trainable_parameters": trainable,
+        "trainable_share": trainable / (shape.parameters + trainable),
+        "weight_bytes": weight_bytes,
+        "peak_bytes": peak_bytes(device),
+        "peak_allocated_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+        "peak_host_bytes": peak_host_bytes(),
+    }
+
+
+def _steps(job: Job, vocabulary: int, count: int) -> list[list[Document]]:
+    """The steps that `train` would take on the data; without data, full rows of random tokens, all learned."""
+    if job.data != ():
+        examples = prepare(job).train
+        return [examples.documents(step_examples(len(examples), job.batch, job.seed, n + 1)) for n in range(count)]
+    ids = np.random.default_rng(job.seed).integers(vocabulary, size=(count, job.batch, job.seq_len), dtype=np.int32)
+    return [[Document(row, np.arange(job.seq_len) > 0) for row in step] for step in ids]
