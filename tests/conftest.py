@@ -28,3 +28,19 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the public test files are absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory):
+    """A job of eight steps on a tiny model, with dropout and held-out rows."""
+    import jobs
+
+    return jobs.small(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    import standin
+
+    with standin.serving(monkeypatch, tmp_path / "hub") as server:
+        yield server

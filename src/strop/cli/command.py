@@ -16,6 +16,7 @@ class Command:
     name: str
     summary: str
     # Settings classes, by the heading of their flags in --help. `run` gets one instance of each, in this order.
+    # A field that several have is one flag, as the last declares it.
     settings: Mapping[str, type]
     # Fields that are given by position instead of by flag.
     positional: Sequence[str]
@@ -82,7 +83,7 @@ def _parser(command: Command, declared: Mapping[str, Field[Any]]) -> _Parser:
     for heading, group in command.settings.items():
         section = parser.add_argument_group(heading)
         for field in fields(group):
-            if field.name not in command.positional:
+            if field.name not in command.positional and field is declared[field.name]:
                 section.add_argument(flag(field.name), help=_help(field), **_shape(alternatives(field.type)))
     return parser
 

@@ -1,6 +1,8 @@
 """The entry point: picks the command, prints its result, and turns failures into exit statuses."""
 
 import json
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -10,19 +12,33 @@ import strop
 from strop.cli.command import Command, parse
 from strop.job import RunError, UserError
 from strop.job.errors import Interrupted, suggestion
+from strop.training.progress import say
 
 JSON_FORMAT = 1
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    logging.getLogger("strop").addHandler(warnings := _Warnings(logging.WARNING))
     try:
-        return _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`. Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, RunError) as error:
-        print(f"strop: {error}", file=sys.stderr)
+        say(f"strop: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
-        print(f"strop: {str(interrupt) or 'interrupted'}", file=sys.stderr)
+        say(f"strop: {str(interrupt) or 'interrupted'}")
         return 128 + interrupt.signal if isinstance(interrupt, Interrupted) else 130
+    finally:
+        logging.getLogger("strop").removeHandler(warnings)
 
 
 def _dispatch(name: str = "--help", *arguments: str) -> int:

@@ -5,8 +5,10 @@ from typing import Any
 
 import strop
 from strop.cli.command import Command
+from strop.corpus.progress import printable
 from strop.job import Job, Plan
 from strop.job.settings import Settings, option
+from strop.training.progress import duration, size
 
 
 @dataclass(frozen=True)
@@ -15,23 +17,36 @@ class Destination(Settings):
     resume: bool = option(False, help="go on with the run in --out, or start it if there is none yet")
 
 
-def _show(result: dict[str, Any]) -> None:
-    from strop.training.progress import duration, size
+@dataclass(frozen=True)
+class Asked(Settings):
+    """Two of the job's options again, without defaults: `--rank 16` conflicts with an adapter of rank 8."""
 
+    rank: int | None = option(None, help="")
+    targets: tuple[str, ...] = option((), help="")
+
+
+def _run(where: Destination, asked: Asked, job: Job, plan: Plan) -> dict[str, Any]:
+    names = [name for name, value in vars(asked).items() if value]
+    return strop.train(job, where.out, plan=plan, resume=where.resume, _asked=names)
+
+
+def _show(result: dict[str, Any]) -> None:
     print(
         f"{result['steps']:,} steps in {duration(result['seconds'])}, {result['tokens_per_second']:,.0f} tokens/s, "
         f"peak memory {size(result['peak_bytes'])}, last loss {result['loss']:.4f}"
     )
     if result["eval_loss"] is not None:
         print(f"held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
-    print(f"saved in {result['out']}")
+    if (best := result["best"]) and best["step"] != result["steps"]:
+        print(f"it was lowest at step {best['step']:,}: {best['eval_loss']:.4f}, kept in {best['path']}")
+    print(f"saved in {printable(result['out'])}")
 
 
 COMMAND = Command(
     name="train",
     summary="fine-tune a model with LoRA or QLoRA",
-    settings={"run": Destination, "job": Job, "plan": Plan},
+    settings={"run": Destination, "asked": Asked, "job": Job, "plan": Plan},
     positional=("model", "data"),
-    run=lambda where, job, plan: strop.train(job, where.out, plan=plan, resume=where.resume),
+    run=_run,
     show=_show,
 )

@@ -1,11 +1,16 @@
 """Where a model's files are: in a folder, or on the Hub."""
 
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from strop.job.errors import UserError
+
+# A command fetches from one repository several times. It asks which commit is the newest only once.
+_FRESH_SECONDS = 60
+_commits: dict[str, tuple[str, float]] = {}
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
@@ -21,8 +26,12 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
+    commit, until = _commits.get(name, (None, 0.0))
+    commit = commit if time.monotonic() < until else None
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        folder = Path(
+            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns), tqdm_class=_bar())
+        )
     except errors.GatedRepoError:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
@@ -37,6 +46,30 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
             f"{name} is no folder, and could not be fetched from the Hub ({reason:.150}). "
             "Check the name and the connection."
         ) from None
+    if commit is None:
+        _commits[name] = folder.name, time.monotonic() + _FRESH_SECONDS
+    return folder
+
+
+def forget(name: str) -> None:
+    """The repository has a new commit."""
+    _commits.pop(name, None)
+
+
+def _bar() -> Any:
+    """The Hub's progress bar, held back for a second, so that files that are already here draw none."""
+    from huggingface_hub.utils import tqdm
+
+    due = time.monotonic() + 1
+
+    class Late(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            return time.monotonic() > due and super().display(*arguments, **options)
+
+    return Late
 
 
 def read_json(path: Path) -> dict[str, Any]:

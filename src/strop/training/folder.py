@@ -12,7 +12,12 @@ from strop.job import UserError
 
 FORMAT = 1
 RECORD, SUMMARY, METRICS, CHECKPOINTS = "run.json", "summary.json", "metrics.jsonl", "checkpoints"
-ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADAPTER, ADAPTER_CONFIG, GENERATION = "adapter_model.safetensors", "adapter_config.json", "generation_config.json"
+JOB, CARD = "job.yaml", "README.md"
+_DESCRIPTIONS = (
+    *(ADAPTER_CONFIG, GENERATION, JOB, "tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
+    *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 _LOCK = ".lock"
 
 
@@ -68,22 +73,33 @@ def has_saved(folder: Path) -> bool:
     return (folder / RECORD).exists() and ((folder / ADAPTER).exists() or any(folder.glob(f"{CHECKPOINTS}/step-*")))
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A name to write under, which then takes the place of `path` in one step."""
+def read(path: Path) -> dict[str, Any]:
+    """One of strop's own JSON files in a run."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise UserError(f"{path} has format {content['format']}, and this strop reads {FORMAT}. Upgrade strop.")
+    except (OSError, ValueError, LookupError, TypeError):
+        raise UserError(f"{path} is missing or damaged. Give the folder that strop train wrote, whole.") from None
+    return content
+
+
+def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
+    """Put the file on the disk, in place of any before it, in one step."""
+    if isinstance(content, dict):
+        content = json.dumps(content, indent=2) + "\n"
     draft = path.with_name(f".{path.name}.unfinished")
     try:
-        draft.unlink(missing_ok=True)
-        yield draft
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write(path: Path, content: str | dict[str, Any]) -> None:
-    with replacing(path) as draft:
-        draft.write_text(content if isinstance(content, str) else json.dumps(content, indent=2) + "\n", "utf-8")
+def described_by(folder: Path) -> list[Path]:
+    """The files beside an adapter that say how to use it."""
+    return [path for pattern in _DESCRIPTIONS for path in sorted(folder.glob(pattern))]
 
 
 def flush(path: Path) -> None:

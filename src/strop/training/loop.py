@@ -1,55 +1,95 @@
 """The training loop."""
 
-import json
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Callable
 
 from strop.corpus.order import step_examples
 from strop.corpus.prepare import Prepared
 from strop.corpus.store import Examples
+from strop.job import RunError
+from strop.job.errors import OutOfMemory
 from strop.training.card import peak_bytes
-from strop.training.folder import METRICS
+from strop.training.checkpoints import Tally
 from strop.training.learner import Learner
 from strop.training.progress import Progress, say
+from strop.training.saving import Saver
 from strop.training.schedule import rate
+from strop.training.signals import deferred
 from strop.training.stopwatch import Stopwatch
+from strop.training.trackers import Line
 
 _SLICE = 512  # held-out examples that are in memory at a time
 
 
-def fit(learner: Learner, data: Prepared, steps: int, folder: Path, watch: Stopwatch) -> dict[str, Any]:
-    job, device = learner.job, learner.card.device
-    before = held_out_loss(learner, data.held_out)
-    watch.lap("evaluating")
-    progress, tokens = Progress(steps, lambda: peak_bytes(device)), 0
-    with open(folder / METRICS, "w", buffering=1) as metrics:
-        for step in range(1, steps + 1):
-            documents = data.train.documents(step_examples(len(data.train), job.batch, job.seed, step))
-            score = learner.step(documents, lr := rate(job, step, steps))
-            seconds = watch.lap("steps")
-            tokens += score.tokens
-            line = {"step": step, "loss": score.loss, "lr": lr, "grad_norm": score.grad_norm}
-            line |= {"accuracy": score.accuracy, "tokens": score.tokens, "tokens_per_second": score.tokens / seconds}
-            metrics.write(json.dumps(line) + "\n")
-            progress.show(step, score.loss, score.tokens, seconds)
-    after = held_out_loss(learner, data.held_out)
-    watch.lap("evaluating")
-    return {
-        "steps": steps,
-        "loss": score.loss,
-        "eval_loss_before": before,
-        "eval_loss": after,
-        "tokens": tokens,
-        "tokens_per_second": tokens / watch.parts["steps"],
-        "peak_bytes": peak_bytes(device),
-    }
+def fit(
+    learner: Learner,
+    data: Prepared,
+    steps: int,
+    tally: Tally,
+    saver: Saver,
+    track: Callable[[Line], None],
+    watch: Stopwatch,
+) -> int | None:
+    """Take the steps that are left of `steps`. If a signal stops them, save and return its number."""
+    job, device, first = learner.job, learner.card.device, learner.steps + 1
+
+    def evaluate() -> dict[str, float]:
+        if data.held_out is None:
+            return {}
+        loss = tally.held_out[str(learner.steps)] = held_out_loss(learner, data.held_out)
+        watch.lap("evaluating")
+        return {"eval_loss": loss}
+
+    def save() -> None:
+        tally.peak_bytes = max(tally.peak_bytes, peak_bytes(device))
+        saver.save(tally)
+        watch.lap("saving")
+
+    if first == 1 and (before := evaluate()):
+        track({"step": 0} | before)
+    progress = Progress(steps, lambda: peak_bytes(device))
+    with deferred() as signals:
+        try:
+            for step in range(first, steps + 1):
+                documents = data.train.documents(step_examples(len(data.train), job.batch, job.seed, step))
+                score = learner.step(documents, lr := rate(job, step, steps))
+                seconds = watch.lap("steps")
+                tally.loss, tally.tokens = score.loss, tally.tokens + score.tokens
+                progress.show(step, score.loss, score.tokens, seconds)
+
+                line = {"step": step, "loss": score.loss, "lr": lr, "grad_norm": score.grad_norm}
+                line |= {"accuracy": score.accuracy, "tokens": score.tokens}
+                line |= {"tokens_per_second": score.tokens / seconds}
+                due = saver.due(step)
+                try:
+                    if (due or step == steps) and not signals:
+                        line |= evaluate()
+                finally:
+                    saver.note(line)
+                    track(line)
+                if due:
+                    save()
+                if signals:
+                    break
+        except OutOfMemory:  # the steps so far are sound, and another plan or card can go on from them
+            save()
+            raise
+        saver.wait()
+        if signals:
+            save()
+            saver.wait()
+            return signals[0]
+    if str(steps) not in tally.held_out:  # the sitting before this one stopped just short of it
+        evaluate()
+    return None
 
 
-def held_out_loss(learner: Learner, examples: Examples | None) -> float | None:
-    if examples is None:
-        return None
+def held_out_loss(learner: Learner, examples: Examples) -> float:
     indices = range(len(examples))
     scores = [learner.evaluate(examples.documents(indices[start : start + _SLICE])) for start in indices[::_SLICE]]
     loss = sum(score.loss * score.supervised for score in scores) / sum(score.supervised for score in scores)
+    if not math.isfinite(loss):
+        cure = "--dtype bf16 or fp32" if learner.job.dtype == "fp16" else "a lower --lr"
+        raise RunError(f"The held-out loss at step {learner.steps} is {loss}. Try {cure}.")
     say(f"held-out loss {loss:.4f} at step {learner.steps}")
     return loss

@@ -1,84 +1,204 @@
 """From a job and its prepared data to a finished run."""
 
 import logging
-import shutil
-from dataclasses import asdict
+from collections.abc import Callable, Collection
+from contextlib import closing
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import numpy as np
 
 from strop.corpus.order import most_step_tokens, step_count
 from strop.corpus.prepare import Prepared
-from strop.job import Job, Plan, UserError
+from strop.job import Job, Plan, RunError, UserError
+from strop.job.errors import Interrupted
 from strop.job.settings import flag
-from strop.models.adapters import short_names
-from strop.models.checkpoint import Checkpoint
-from strop.models.families import architecture
-from strop.training.folder import ADAPTER, ADAPTER_CONFIG, FORMAT, RECORD, SUMMARY, replacing, write
+from strop.models.adapters import short_names, targeted
+from strop.models.checkpoint import Checkpoint, find
+from strop.models.families import Architecture, architecture
+from strop.training import checkpoints, start
+from strop.training.card import peak_bytes, this_card
+from strop.training.checkpoints import Tally
+from strop.training.description import adapter_config, job_yaml, target_modules
+from strop.training.folder import (
+    ADAPTER_CONFIG,
+    CARD,
+    FORMAT,
+    GENERATION,
+    JOB,
+    RECORD,
+    SUMMARY,
+    described_by,
+    has_saved,
+    read,
+    write,
+)
+from strop.training.hub import Pusher
 from strop.training.learner import Learner
 from strop.training.loop import fit
+from strop.training.modelcard import model_card
 from strop.training.progress import say, size
-from strop.training.settings import adapter_config, job_yaml
+from strop.training.record import record, require_same
+from strop.training.saving import Saver, restore, unsaved, write_adapter
 from strop.training.stopwatch import Stopwatch
+from strop.training.trackers import tracking
 
 log = logging.getLogger("strop")
 
 
-def run(job: Job, plan: Plan, base: Checkpoint, data: Prepared, folder: Path, watch: Stopwatch) -> dict[str, Any]:
-    steps = step_count(job, len(data.train))
-    longest = _longest_document(job, base, data)
-    learner = Learner(job, plan, base, max(most_step_tokens(data.train.lengths, job.batch, job.seed, steps), longest))
+def run(
+    job: Job, plan: Plan, prepared: Callable[[], Prepared], folder: Path, watch: Stopwatch, asked: Collection[str]
+) -> dict[str, Any]:
+    """Start the run in `folder`, or go on with it, and return its summary. `prepared` waits for the data."""
+    base, was = find(job.model), read(folder / RECORD) if has_saved(folder) else None
+    model = architecture(base.config, base.name)
+    linears = list(model.all_linears())
+    if base.adapter:
+        job = start.adopted(job, base.adapter, linears, asked)
+    targets = target_modules(targeted(job.targets, linears), targeted(["all"], linears))
+    dtype = this_card().arithmetic(was["job"]["dtype"] if was and job.dtype == "auto" else job.dtype)
+    job = replace(job, dtype=dtype)  # type: ignore[arg-type]
+    watch.lap("imports")
+
+    data = prepared()
+    steps, longest = step_count(job, len(data.train)), _longest_document(job, model, data)
+    most_tokens = max(most_step_tokens(data.train.lengths, job.batch, job.seed, steps), longest)
+    watch.lap("data")
+    pusher = Pusher(folder, job.push) if job.push else None
+    if was:
+        require_same(was, record(job, targets, base, data.fingerprint), folder)
+
+    if was and (folder / SUMMARY).exists():
+        say(f"{folder} has already finished")
+    else:
+        learner = Learner(job, plan, base, most_tokens)
+        if base.adapter:
+            learner.adapters.load(start.tensors(base.adapter), job.model)
+        facts = was or record(job, targets, base, data.fingerprint)
+        try:
+            _train(learner, base, data, steps, facts, folder, pusher, watch)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise RunError(f"{unsaved(folder, error)} Mend that, and add --resume.") from None
+    if pusher:
+        pusher.finish()
+        say(f"pushed to {job.push}")
+    return read(folder / SUMMARY)
+
+
+def _train(
+    learner: Learner,
+    base: Checkpoint,
+    data: Prepared,
+    steps: int,
+    facts: dict[str, Any],
+    folder: Path,
+    pusher: Pusher | None,
+    watch: Stopwatch,
+) -> None:
+    job, tally = learner.job, restore(learner, folder)
     watch.lap("loading")
-    say(*_opening(learner, steps), *data.summary())
+    tally.seconds = watch.after(tally.seconds)
+    say(
+        *_opening(learner, base, steps),
+        *data.summary(),
+        *[f"resuming after step {learner.steps}"] * bool(learner.steps),
+    )
     learner.warm_up()
     watch.lap("compiling")
 
-    write(folder / RECORD, {"format": FORMAT})
-    shutil.copytree(data.tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    every = [name for joined in learner.architecture.all_linears() for name in joined.outputs]
-    write(folder / ADAPTER_CONFIG, adapter_config(job, base.name, list(learner.adapters.by_projection), every))
-    write(folder / "generation_config.json", {"eos_token_id": list(data.stop_ids)})
-    write(folder / "job.yaml", job_yaml(learner.job))
-    watch.lap("saving")
+    _describe(job, base, data, facts, folder)
+    with tracking(job.track, folder, facts, learner.steps) as track, closing(Saver(learner, folder, pusher)) as saver:
+        watch.lap("saving")
+        if signal := fit(learner, data, steps, tally, saver, track, watch):
+            if learner.steps not in checkpoints.saved_steps(folder):
+                raise Interrupted(f"Stopped after step {learner.steps}, which could not be saved.", signal)
+            if pusher:
+                try:
+                    pusher.finish()
+                except RunError as error:
+                    log.warning(str(error))
+            raise Interrupted(
+                f"Stopped after step {learner.steps} of {steps}, and saved. Add --resume to go on.", signal
+            )
+        write_adapter(learner, folder)
+        saver.drain()
+        checkpoints.prune(folder, job.keep, tally.held_out)
+        watch.lap("saving")
+        summary = _summary(learner, tally, folder)
+        write(folder / CARD, model_card(base.name, facts["job"], summary))
+        write(folder / SUMMARY, summary)  # last, since it marks the run as finished
 
-    summary = {"format": FORMAT} | fit(learner, data, steps, folder, watch)
-    with replacing(folder / ADAPTER) as draft:
-        tensors = learner.adapters.named(learner.adapters.values.cpu())
-        save_file({key: x.clone() for key, x in tensors.items()}, draft, {"format": "pt"})
-    watch.lap("saving")
-    summary |= {"seconds": sum(watch.parts.values()), "seconds_by_part": watch.parts}
-    summary |= {"device": learner.card.name, "plan": asdict(learner.plan)}
-    write(folder / SUMMARY, summary)
-    return summary | {"out": str(folder)}
 
-
-def _longest_document(job: Job, base: Checkpoint, data: Prepared) -> int:
+def _longest_document(job: Job, model: Architecture, data: Prepared) -> int:
     """A bound on the tokens of one document, having checked that the model can read them."""
-    model = architecture(base.config, base.name)
     if data.largest_id >= model.vocabulary:
         raise UserError(
-            f"The data has token id {data.largest_id}, and {base.name} knows only {model.vocabulary} tokens. "
+            f"The data has token id {data.largest_id}, and {job.model} knows only {model.vocabulary} tokens. "
             "Use the tokenizer that the model was trained with."
         )
-    longest = min(job.seq_len, max(int(each.lengths.max()) for each in (data.train, data.held_out) if each))
-    if longest > model.context:
+    sets = [each for each in (data.train, data.held_out) if each]
+    suspects = (each.documents([int(index)]) for each in sets for index in np.flatnonzero(each.lengths > model.context))
+    if job.seq_len > model.context and any(len(each) > model.context for some in suspects for each in some):
         log.warning(
-            f"The longest example has {longest:,} tokens, and {base.name} was made for {model.context:,}. "
-            f"--seq-len {model.context} keeps within that."
+            f"Some examples are longer than the {model.context:,} tokens that {job.model} was made for. "
+            f"--seq-len {model.context} cuts them."
         )
-    return longest
+    return min(job.seq_len, max(int(each.lengths.max()) for each in sets))
 
 
-def _opening(learner: Learner, steps: int) -> list[str]:
+def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
     job, adapted = learner.job, learner.adapters.by_projection
     trainable, frozen = len(learner.adapters.values), learner.architecture.parameters
     pins = [f"{flag(name)} {value}" for name, value in asdict(learner.plan).items() if name != "eager" and value]
     return [
-        f"model: {job.model}, on strop's own decoder",
-        f"adapted: {len(adapted)} modules at rank {job.rank}: {', '.join(short_names(adapted))}",
+        f"model: {base.name}, on strop's own decoder" + f", from the adapter {job.model}" * bool(base.adapter),
+        f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
         f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if job.weights == 'bf16' else job.weights}",
         f"plan: {steps:,} steps in {job.dtype} on {learner.card.name}, with {' '.join(pins)}"
         + " --eager" * bool(learner.plan.eager),
     ]
+
+
+def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any], folder: Path) -> None:
+    if not has_saved(folder):
+        for path in [*described_by(folder), folder / SUMMARY]:  # of a try that got nowhere
+            path.unlink(missing_ok=True)
+        write(folder / RECORD, facts)
+    for path in described_by(data.tokenizer):
+        (copy := folder / path.relative_to(data.tokenizer)).parent.mkdir(exist_ok=True)
+        write(copy, path.read_bytes())
+    write(folder / ADAPTER_CONFIG, adapter_config(job, base.name, facts["job"]["targets"]))
+    write(folder / GENERATION, {"eos_token_id": list(data.stop_ids)})
+    write(folder / JOB, job_yaml(job))
+    write(folder / CARD, model_card(base.name, facts["job"], None))
+
+
+def _summary(learner: Learner, tally: Tally, folder: Path) -> dict[str, Any]:
+    last, best = tally.held_out.get(str(learner.steps)), None
+    if last is not None:
+        best = {"step": learner.steps, "eval_loss": last, "path": "."}
+        if (step := checkpoints.best_step(folder, tally.held_out)) and tally.held_out[str(step)] < last:
+            best = {
+                "step": step,
+                "eval_loss": tally.held_out[str(step)],
+                "path": str(checkpoints.path_of(Path(), step)),
+            }
+    return {
+        "format": FORMAT,
+        "steps": learner.steps,
+        "loss": tally.loss,
+        "eval_loss_before": tally.held_out.get("0"),
+        "eval_loss": last,
+        "best": best,
+        "tokens": tally.tokens,
+        "tokens_per_second": tally.tokens / tally.seconds["steps"],
+        "peak_bytes": max(tally.peak_bytes, peak_bytes(learner.card.device)),
+        "seconds": sum(tally.seconds.values()),
+        "seconds_by_part": tally.seconds,
+        "device": learner.card.name,
+        "plan": asdict(learner.plan),
+    }

@@ -1,6 +1,7 @@
 """Where a run's seconds go."""
 
 import time
+from collections.abc import Mapping
 
 
 class Stopwatch:
@@ -13,3 +14,9 @@ class Stopwatch:
         before, self._last = self._last, time.perf_counter()
         self.parts[part] += self._last - before
         return self._last - before
+
+    def after(self, earlier: Mapping[str, float]) -> dict[str, float]:
+        """Add the seconds of a run's earlier sittings. Returns the totals, which later laps keep up to date."""
+        for part, seconds in earlier.items():
+            self.parts[part] += seconds
+        return self.parts

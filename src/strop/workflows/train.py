@@ -3,14 +3,17 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from strop.corpus.prepare import Prepared, check, prepare
 from strop.job import Job, Plan, UserError
 from strop.job.source import fetch
+from strop.training import hub, trackers
 from strop.training.folder import claimed
 from strop.training.stopwatch import Stopwatch
 
@@ -18,33 +21,41 @@ _DERIVED = Plan()
 
 
 def train(
-    job: Job, out: str | os.PathLike[str] | None = None, *, plan: Plan = _DERIVED, resume: bool = False
+    job: Job,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    plan: Plan = _DERIVED,
+    resume: bool = False,
+    _asked: Collection[str] = (),  # options that a command line gave, perhaps at their defaults
 ) -> dict[str, Any]:
     """Train `job` into the folder `out` (by default a new one under runs/), and return the run's summary."""
     watch = Stopwatch()
-    if resume and out is None:
+    if resume and not out:
         raise UserError("--resume needs --out, the folder of the run to go on with.")
     check(job)
-    folder = Path(out or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser().absolute()
+    trackers.require(job.track)
+    folder = Path(os.path.abspath(os.path.expanduser(out or _new_folder())))
     with claimed(folder, resume):
         fetch(job.model, ["config.json", "adapter_config.json"])
+        if job.push:
+            job = replace(job, push=hub.repository(job.push))
         prepared = _preparing(job)
 
         # Only now, since torch takes seconds to import, and the mistakes above need none of it.
-        from strop.models.checkpoint import find
-        from strop.training.card import this_card
         from strop.training.run import run
 
-        base = find(job.model)
-        this_card()  # starts CUDA
-        watch.lap("imports")
-        data = prepared()
-        watch.lap("data")
-        return run(job, plan, base, data, folder, watch)
+        return run(job, plan, prepared, folder, watch, _asked) | {"out": str(folder)}
+
+
+def _new_folder() -> str:
+    stem = time.strftime("runs/%Y%m%d-%H%M%S")
+    return next(name for n in count(1) if not os.path.exists(name := stem + f"-{n}" * (n > 1)))
 
 
 def _preparing(job: Job) -> Callable[[], Prepared]:
     """Start on the data, and return what waits for it. Off the main thread, its slow imports get their own process."""
+    if isinstance(job.data, Iterator) or isinstance(job.eval_data, Iterator):
+        return lambda: prepare(job)  # the user's own code, such as a database cursor, may not bear another thread
     future: Future[Prepared] = Future()
 
     def work() -> None:

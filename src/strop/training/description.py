@@ -1,7 +1,7 @@
-"""The files that tell PEFT, transformers and strop itself what a run is."""
+"""The files that tell PEFT, transformers and `--config` what a run is."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -9,13 +9,19 @@ import yaml
 
 from strop.job import Job
 
+_BUILT_IN = (("template", "alpaca"), ("template", "model"))
 
-def adapter_config(job: Job, base: str, adapted: Sequence[str], every: Sequence[str]) -> dict[str, Any]:
-    """PEFT's description of the adapter. `adapted` and `every` are full names of the blocks' linear layers."""
+
+def target_modules(adapted: Sequence[str], every: Sequence[str]) -> list[str]:
+    """Names that select exactly `adapted` among `every` linear layer: short where all layers have it, else in full."""
     targets: list[str] = []
     for short in dict.fromkeys(name.rpartition(".")[2] for name in adapted):
         some, all_of_them = ([name for name in names if name.endswith(f".{short}")] for names in (adapted, every))
         targets += [short] if some == all_of_them else some
+    return targets
+
+
+def adapter_config(job: Job, base: str, targets: Sequence[str]) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -23,7 +29,7 @@ def adapter_config(job: Job, base: str, adapted: Sequence[str], every: Sequence[
         "r": job.rank,
         "lora_alpha": int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
         "lora_dropout": job.dropout,
-        "target_modules": targets,
+        "target_modules": list(targets),
         "bias": "none",
         "inference_mode": True,
     }
@@ -34,18 +40,19 @@ def job_yaml(job: Job) -> str:
     options, notes = {}, ""
     for name, value in options_of(job).items():
         if name in ("data", "eval_data"):
-            if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+            if not (isinstance(getattr(job, name), tuple) and all(isinstance(each, str) for each in value)):
                 notes += f"# {name} was given as rows from Python. To repeat the run, give it again.\n"
                 continue
             value = [_absolute(each) for each in value]
         elif name in ("model", "tokenizer", "template") and value and (name, value) not in _BUILT_IN:
             value = _absolute(value)
-        if value not in (None, []):
-            options[name] = value
-    return notes + yaml.safe_dump(options, sort_keys=False, default_flow_style=None, allow_unicode=True, width=2**20)
+        options[name] = value
+    return notes + as_yaml(options)
 
 
-_BUILT_IN = (("template", "alpaca"), ("template", "model"))
+def as_yaml(options: Mapping[str, Any]) -> str:
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    return yaml.safe_dump(given, sort_keys=False, default_flow_style=None, allow_unicode=True, width=2**20)
 
 
 def options_of(job: Job) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+"""Checkpoints: folders that appear whole or not at all, and are checked before they are trusted.
+
+Each is a PEFT adapter with its tokenizer, and holds the optimiser's state beside it. Nothing in one is pickled.
+"""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from strop.training.folder import ADAPTER, CHECKPOINTS, described_by, flush, write
+
+OPTIMIZER, TALLY, CHECKSUMS = "optimizer.safetensors", "tally.json", "checksums.json"
+PARTS = (ADAPTER, OPTIMIZER, TALLY)
+log = logging.getLogger("strop")
+
+
+@dataclass
+class Tally:
+    """What the steps so far add up to."""
+
+    loss: float | None = None  # of the last step
+    tokens: int = 0
+    peak_bytes: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    held_out: dict[str, float] = field(default_factory=dict)  # the loss, by step
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:06}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in folder.glob(f"{CHECKPOINTS}/step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def best_step(folder: Path, held_out: Mapping[str, float]) -> int | None:
+    """The checkpoint with the lowest held-out loss."""
+    return min((s for s in saved_steps(folder) if str(s) in held_out), key=lambda s: held_out[str(s)], default=None)
+
+
+def store(folder: Path, step: int, parts: Mapping[str, bytes]) -> None:
+    draft = _scratch(folder)
+    try:
+        draft.mkdir(parents=True)
+        for name, content in parts.items():
+            write(draft / name, content)
+        write(draft / CHECKSUMS, {name: hashlib.sha256(content).hexdigest() for name, content in parts.items()})
+        for path in described_by(folder):
+            (copy := draft / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+            write(copy, path.read_bytes())
+        flush(draft)
+        draft.rename(path_of(folder, step))
+        flush(draft.parent)
+    finally:
+        _scratch(folder)
+
+
+def prune(folder: Path, keep: int, held_out: Mapping[str, float]) -> None:
+    """Remove all but the newest `keep`, and the best."""
+    for step in set(saved_steps(folder)[:-keep]) - {best_step(folder, held_out)}:
+        path_of(folder, step).rename(_scratch(folder))  # so that half a checkpoint never has a whole one's name
+    _scratch(folder)
+
+
+def newest(folder: Path) -> dict[str, bytes] | None:
+    """The parts of the newest whole checkpoint. Damaged ones after it are set aside."""
+    for step in reversed(saved_steps(folder)):
+        path, name = path_of(folder, step), CHECKSUMS
+        try:
+            checksums, parts = json.loads((path / name).read_bytes()), {}
+            for name in PARTS:
+                parts[name] = (path / name).read_bytes()
+                if hashlib.sha256(parts[name]).hexdigest() != checksums[name]:
+                    raise ValueError
+            return parts
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            aside = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+            cure = "the checkpoint before it" if saved_steps(folder) else "the start, since no checkpoint is before it"
+            log.warning(f"{path / name} is damaged. That checkpoint is now {aside.name}; going on from {cure}.")
+    return None
+
+
+def _scratch(folder: Path) -> Path:
+    """The name for a checkpoint on its way in or out, cleared."""
+    path = folder / CHECKPOINTS / ".unfinished"
+    shutil.rmtree(path, ignore_errors=True)
+    return path

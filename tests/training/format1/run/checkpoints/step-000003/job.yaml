@@ -1,0 +1,22 @@
+model: model
+data: [rows.jsonl]
+method: lora
+weights: bf16
+dtype: fp32
+rank: 2
+dropout: 0.0
+targets: [all]
+seq_len: 96
+batch: 4
+steps: 8
+lr: 0.03
+schedule: cosine
+weight_decay: 0.1
+betas: [0.9, 0.999]
+clip: 1.0
+optimizer: adamw
+seed: 0
+loss_on: assistant
+skip_bad_rows: false
+holdout: 0.2
+keep: 2

@@ -1,0 +1,58 @@
+"""Run a strop command again and again, and SIGKILL it at a random moment each time. Prints how each try ended.
+
+usage: kill.py TRIES RUN ARGUMENT...   Tries are forks, so that torch is imported once.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import threading
+from importlib import import_module
+
+from strop.cli.main import main
+from strop.training.learner import Learner
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def at_a_time(run, draw):
+    """Some milliseconds into one of the next steps."""
+    step, left = Learner.step, [draw.randint(1, 4)]
+
+    def stepping(*arguments):
+        left[0] -= 1
+        if not left[0]:
+            threading.Timer(draw.uniform(0, 0.02), die).start()
+        return step(*arguments)
+
+    Learner.step = stepping
+
+
+def at_a_write(run, draw):
+    """Just before one of the next things that are done to the run's files, which are mostly those of saves."""
+    left = [draw.randint(1, 150)]
+
+    def watch(event, arguments):
+        if event in ("open", "os.rename", "os.remove", "os.mkdir", "shutil.rmtree") and run in str(arguments[0]):
+            left[0] -= 1
+            if not left[0]:
+                die()
+
+    sys.addaudithook(watch)
+
+
+if __name__ == "__main__":
+    tries, run, *command = sys.argv[1:]
+    import_module("strop.training.run")
+    endings = []
+    for number in range(int(tries) + 1):
+        if not (child := os.fork()):
+            if number < int(tries):
+                (at_a_time, at_a_write)[number % 2](run, random.Random(number))
+            os._exit(main(command))
+        endings.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    print(json.dumps(endings))
