@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 
 import pytest
 import runs
@@ -9,6 +10,8 @@ import transformers
 
 import strop
 from strop.cli.main import main
+from strop.corpus.prepare import prepare
+from strop.workflows import chat as workflow
 from strop.workflows.shipping.trained import trained
 
 
@@ -55,3 +58,75 @@ def test_lines_of_input_are_the_turns_of_one_conversation(base, monkeypatch, cap
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     assert second["answer"] == runs.greedy(model, [*history, user("Two")], 6)
     assert (second["stopped"], second["tokens"]) == (False, 6)
+
+
+def scripted(monkeypatch, text):
+    """Make the model write `text`, and return the list that collects its prompts."""
+    prompts, ids = [], tiny.tokenizer().encode(text)
+
+    def generate(model, prompt, most, on_token):
+        prompts.append(prompt)
+        for token in ids:
+            on_token(token)
+        return ids
+
+    monkeypatch.setattr(workflow, "generate", generate)
+    return prompts
+
+
+def test_answers_stream_in_whole_characters_and_cannot_steer_the_terminal(base, monkeypatch, capsys):
+    scripted(monkeypatch, "é你\x1b[2J<|end|>")
+    pieces = []
+    assert strop.chat(base, "Hi", on_text=pieces.append)["stopped"]
+    assert pieces == list("é你\x1b[2J")
+    assert main(["chat", str(base), "--prompt", "Hi"]) == 0
+    assert capsys.readouterr().out == "é你\\x1b[2J\n"
+
+
+def test_the_prompt_is_that_of_training_even_where_it_spells_a_special_token(base, monkeypatch):
+    prompts, text = scripted(monkeypatch, "<|end|>"), "What does <|end|> mean?"
+    strop.chat(base, text)
+    strop.chat(base, "Once", raw=True)
+    (document,) = prepare(strop.Job(base, [{"prompt": text, "completion": "Stop"}])).train.documents([0])
+    assert prompts == [document.ids[~document.learned].tolist(), tiny.tokenizer().encode("Once")]
+
+
+def test_it_samples_only_where_a_flag_or_the_generation_config_says_so(base, tmp_path):
+    def answers(model, **options):
+        return {turn["answer"] for turn in strop.chat(model, ["Hi"] * 3, raw=True, max_tokens=8, **options)["turns"]}
+
+    warm = shutil.copytree(base, tmp_path / "warm")
+    (warm / "generation_config.json").write_text('{"do_sample": true, "temperature": 2.0, "top_p": 0.99}')
+    torch.manual_seed(0)
+    assert len(answers(base)) == 1
+    assert answers(warm, temperature=0) == answers(base)
+    assert len(answers(warm)) == len(answers(base, temperature=2)) == 3
+
+
+def test_an_answer_ends_with_the_context_and_a_longer_prompt_is_refused(base):
+    assert strop.chat(base, "a" * 509, raw=True)["turns"][0]["tokens"] == 3
+    with pytest.raises(strop.UserError, match="512 tokens"):
+        strop.chat(base, "a" * 512)
+
+
+def test_four_bit_loading_never_builds_the_whole_model(base, tmp_path, monkeypatch):
+    run = runs.adapter(tmp_path / "run", base, target_modules=["q_proj"])
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
+    with trained(str(run), "nf4").loaded() as model:
+        assert not any("_proj" in name or x.is_meta for name, x in [*model.named_parameters(), *model.named_buffers()])
+
+
+@pytest.mark.parametrize(
+    "setting", [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"rank_pattern": {"q_proj": 2}}], ids=str
+)
+def test_a_setting_that_strop_lacks_is_refused_by_name(base, tmp_path, setting):
+    with pytest.raises(strop.UserError, match=next(iter(setting))):
+        strop.chat(runs.adapter(tmp_path / "run", base, **setting), "Hi")
+
+
+def test_an_adapter_of_another_model_is_refused(base, tmp_path):
+    run = runs.adapter(tmp_path / "run", tiny.checkpoint(tmp_path / "base"))
+    for shape in ({"num_hidden_layers": 1}, {"intermediate_size": 64}):
+        tiny.checkpoint(tmp_path / "base", **shape)
+        with pytest.raises(strop.UserError, match="the model that it was trained on"):
+            strop.chat(run, "Hi")

@@ -11,7 +11,16 @@ from strop.job.shipping import Exporting
 def _show(result: dict[str, Any]) -> None:
     from strop.corpus.progress import printable
 
-    print(*map(printable, result["summary"]), sep="\n")
+    print(printable(f"wrote {result['out']}: {len(result['files'])} files, {result['bytes'] / 2**20:,.0f} MiB"))
+    if not (check := result["check"]):
+        return print("not checked")
+    print(
+        f"checked in {check['consumer']}, on {check['tokens']:,} tokens of {check['samples']}:\n"
+        f"  drift from the trained model: KL {check['kl']:.2g} nats a token "
+        f"(limit {check['kl_limit']:.2g}; without the adapter {check['kl_without_adapter']:.2g})\n"
+        f"  same likeliest token: {check['same_token']:.1%}\n"
+        "  same tokeniser, prompts and stop tokens"
+    )
 
 
 COMMAND = Command(
@@ -21,5 +30,4 @@ COMMAND = Command(
     positional=("run",),
     run=lambda asked: strop.export(**asdict(asked)),
     show=_show,
-    failed=lambda result: not result["passed"],
 )

@@ -28,3 +28,5 @@ class Exporting(Settings):
     _: KW_ONLY
     to: Literal["merged", "gguf"] = option(help="a transformers checkpoint, or a 16-bit file for llama.cpp and Ollama")
     out: str = option(help="the folder to make; for gguf, a folder or a name that ends in .gguf")
+    check: bool = option(True, help="load the export in transformers or llama.cpp, and compare it with the run")
+    weights: Weights | None = option(None, help=_WEIGHTS)

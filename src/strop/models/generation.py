@@ -1,6 +1,7 @@
 """A model that generates: transformers' own, with strop's linear layers where it is quantised or adapted."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -99,6 +100,12 @@ def _four_bit(checkpoint: Checkpoint, tensors: Tensors, storage: Storage) -> Any
     rest = {key: read(key) for key in model.state_dict().keys() - {EMBEDDING, HEAD}}
     model.load_state_dict(rest | {EMBEDDING: ends[0], HEAD: ends[-1]}, assign=True)
     return model
+
+
+def drop_adapters(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, _Projection):
+            module.linear = replace(module.linear, adapter=None)
 
 
 class _Streamer:

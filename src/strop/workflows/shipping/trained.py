@@ -20,6 +20,7 @@ from strop.job.source import fetch, read_json
 from strop.kernels.launch import form
 from strop.models import generation
 from strop.models.checkpoint import Checkpoint, find
+from strop.models.families import Architecture, architecture
 from strop.models.loading import Storage
 from strop.models.updates import Update, read_updates
 from strop.training.card import DTYPES, this_card
@@ -37,6 +38,16 @@ class Trained:
     @property
     def tokenizer(self) -> Path:
         return self.saved / "tokenizer"
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return architecture(self.checkpoint.config, self.checkpoint.name)
+
+    @cached_property
+    def quantised(self) -> list[str]:
+        """The modules whose weights were rounded to four bits."""
+        linears = () if self.job.weights == "bf16" else self.architecture.all_linears()
+        return [name for joined in linears for name in joined.outputs]
 
     @cached_property
     def facts(self) -> dict[str, Any]:

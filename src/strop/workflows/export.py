@@ -1,0 +1,119 @@
+"""Merge a run into its base model, as a checkpoint or a GGUF file, and check the result where it will be used."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from strop.job import RunError, UserError
+from strop.job.shipping import Exporting
+from strop.models.checkpoint import Tensors
+from strop.training.folder import flush
+from strop.workflows.shipping.check import compare, expect
+from strop.workflows.shipping.consumers import in_llama_cpp, in_transformers, llama_server
+from strop.workflows.shipping.merging import check_mergeable, write_checkpoint
+from strop.workflows.shipping.trained import Trained, trained
+
+
+def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """Write `run` as `to`, merged or gguf. `options` are the command's flags.
+
+    An export that fails its check raises RunError, and leaves nothing at `out`.
+    """
+    asked = Exporting(run, to=to, out=out, **options)  # type: ignore[arg-type]
+    folder, names = _destination(asked)
+    if asked.to == "gguf" and not find_spec("gguf"):
+        raise UserError("--to gguf needs the gguf package. Run `pip install 'strop[gguf]'`.")
+    if asked.to == "gguf" and asked.check:
+        llama_server()
+    subject = trained(asked.run, asked.weights)
+    if not subject.checkpoint.adapter:
+        raise UserError(f"{asked.run} is a whole model, with no adapter to merge. Give a run's folder.")
+    tensors = Tensors(subject.checkpoint.name)
+    check_mergeable(subject, tensors)
+
+    with _drafting(folder) as draft:
+        print(f"merging into the {subject.job.weights} weights of {subject.checkpoint.name}", file=sys.stderr)
+        if asked.to == "gguf":
+            found = _gguf(subject, tensors, draft / names[0], draft / names[1], check=asked.check)
+        else:
+            found = _checkpoint(subject, tensors, draft, check=asked.check)
+        if found and (problems := found.pop("problems")):
+            raise RunError(
+                f"The export failed its check in {found['consumer']}: {'; '.join(problems)}. "
+                "Nothing was written; --no-check writes it all the same."
+            )
+        sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
+    return {
+        "out": str(folder / names[0] if names else folder),
+        "files": list(sizes),
+        "bytes": sum(sizes.values()),
+        "weights": subject.job.weights,
+        "check": found,
+    }
+
+
+def _checkpoint(subject: Trained, tensors: Tensors, folder: Path, check: bool) -> dict[str, Any] | None:
+    write_checkpoint(subject, tensors, folder)
+    if not check:
+        return None
+    print("checking it in transformers", file=sys.stderr)
+    expected = expect(subject, subject.context)
+    with in_transformers(folder, subject.architecture.parameters, expected.dtype) as consumer:
+        return compare(subject, expected, consumer)
+
+
+def _gguf(subject: Trained, tensors: Tensors, file: Path, for_ollama: Path, check: bool) -> dict[str, Any] | None:
+    from strop.workflows.shipping import gguf_file, modelfile  # which need an extra
+
+    gguf_file.write_gguf(subject, tensors, file)
+    for_ollama.write_text(modelfile.modelfile(subject, file.name), "utf-8")
+    if not check:
+        return None
+    print("checking it in llama.cpp", file=sys.stderr)
+    expected = expect(subject, gguf_file.context_length(subject.architecture))
+    with in_llama_cpp(file, max(map(len, expected.documents)) + 8) as consumer:
+        return compare(subject, expected, consumer)
+
+
+def _destination(asked: Exporting) -> tuple[Path, tuple[str, ...]]:
+    """The folder that gets the export, and for gguf the names of the file and its Modelfile."""
+    out = Path(asked.out).expanduser().absolute()
+    if out.suffix.lower() == ".gguf":
+        if asked.to != "gguf":
+            raise UserError(f"--to {asked.to} makes a folder, and --out names a GGUF file. Change one.")
+        names = out.name, f"{out.stem}.Modelfile"
+        for path in (out.parent / name for name in names):
+            if os.path.lexists(path):
+                raise UserError(f"{path} exists. Remove it, or give another --out.")
+        return out.parent, names
+    if os.path.lexists(out) and (not os.path.isdir(out) or any(out.glob("[!.]*"))):
+        raise UserError(f"{out} exists, and is no empty folder. Remove it, or give another --out.")
+    return out, ("model.gguf", "Modelfile") if asked.to == "gguf" else ()
+
+
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files move into `folder` if all goes well. If not, what was made for it is removed."""
+    made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder)
+    except OSError as error:
+        raise UserError(f"--out {folder}: {error.strerror}. Give a place that can be written.") from None
+    try:
+        with draft:
+            yield Path(draft.name)
+            for path in list(Path(draft.name).iterdir()):
+                flush(path)
+                path.replace(folder / path.name)
+    except OSError as error:
+        raise RunError(f"Writing to {folder} failed ({error}). Make room, or give another --out.") from None
+    finally:
+        with suppress(OSError):
+            for each in made:
+                each.rmdir()

@@ -1,0 +1,81 @@
+"""The adapter added into its base model's weights, and the checkpoint that holds the sum."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from strop.job import UserError
+from strop.job.source import fetch
+from strop.kernels.fourbit import expand_plain
+from strop.models.checkpoint import Tensors
+from strop.models.families import EMBEDDING, HEAD
+from strop.models.formats import pack
+from strop.training.card import this_card
+from strop.training.folder import write
+from strop.workflows.shipping.trained import GENERATION, Trained
+
+_INDEX = "model.safetensors.index.json"
+_TERMS = ["LICENSE*", "NOTICE*", "USE_POLICY*"]
+
+
+def check_mergeable(subject: Trained, tensors: Tensors) -> None:
+    model, base = subject.architecture, subject.checkpoint.name
+    shapes = model.shapes()
+    if model.tied and EMBEDDING not in tensors.shapes:  # the shared matrix is stored under either name
+        shapes[HEAD] = shapes.pop(EMBEDDING)
+    tensors.require(shapes)
+    for name, update in subject.updates.items():
+        if model.tied and f"{name}.weight" == HEAD:
+            raise UserError(
+                f"The adapter changes {name}, which {base} ties to its embedding, so that a merge would change both. "
+                "Use the adapter unmerged."
+            )
+        if shapes.get(f"{name}.weight") != (len(update.b), update.a.shape[1]):
+            raise UserError(
+                f"The adapter's {name} does not fit {base}. Name its own base model in adapter_config.json."
+            )
+
+
+def changed(subject: Trained) -> dict[str, str]:
+    """The keys of the tensors that training saw otherwise than the checkpoint has them, with their modules."""
+    return {f"{name}.weight": name for name in (*subject.quantised, *subject.updates)}
+
+
+def merged(subject: Trained, name: str, stored: Tensor) -> Tensor:
+    """The matrix that the module `name` multiplied by in training, in fp32.
+
+    An adapter learns to make up for the rounding of the weights under it, so it goes on the rounded weights.
+    """
+    weight = stored.to(this_card().device)
+    if name in subject.quantised:
+        weight = expand_plain(pack(weight, subject.job.weights))
+    weight = weight.float()
+    if update := subject.updates.get(name):
+        weight = torch.addmm(weight, update.b.to(weight), update.a.to(weight), alpha=update.scale)
+    return weight
+
+
+def write_checkpoint(subject: Trained, tensors: Tensors, folder: Path) -> None:
+    """Each shard is copied, and its changed tensors are written over one by one. All else stays byte for byte."""
+    modules = changed(subject)
+    for source in dict.fromkeys(tensors.paths.values()):
+        with open(shutil.copyfile(source, folder / source.name), "r+b") as shard:
+            # safetensors: the header's length in eight bytes, the header, then the data.
+            length = int.from_bytes(shard.read(8), "little")
+            for key, entry in json.loads(shard.read(length)).items():
+                if key in modules:
+                    stored = tensors[key]
+                    weight = merged(subject, modules[key], stored).to("cpu", stored.dtype).contiguous()
+                    shard.seek(8 + length + entry["data_offsets"][0])
+                    shard.write(weight.view(torch.uint8).numpy().data)
+
+    base = fetch(subject.checkpoint.name, ["config.json", *_TERMS])
+    sharded = not (folder / "model.safetensors").exists()
+    for pattern in ["config.json", *_TERMS, *[_INDEX] * sharded]:
+        for path in filter(Path.is_file, base.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
+    shutil.copytree(subject.tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    write(folder / GENERATION, subject.generation)
