@@ -32,10 +32,9 @@ def base(tmp_path_factory):
         ("qwen2", "nf4", {}),
         ("qwen3", "figquant", {}),
         ("mistral", "nf4", {"sliding_window": 8}),
-        ("gpt2", "bf16", {}),
+        ("gemma2", "bf16", {}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_a_run_answers_as_peft_does_on_the_weights_it_was_trained_on(tmp_path, family, weights, shape):
     base = tiny.checkpoint(tmp_path / "base", family, **shape)
     run = runs.adapter(tmp_path / "run", base, {"weights": weights, "dtype": "fp32"})
@@ -130,3 +129,24 @@ def test_an_adapter_of_another_model_is_refused(base, tmp_path):
         tiny.checkpoint(tmp_path / "base", **shape)
         with pytest.raises(strop.UserError, match="the model that it was trained on"):
             strop.chat(run, "Hi")
+
+
+def test_a_changed_base_model_and_a_newer_run_are_noticed(tmp_path, caplog):
+    base, run = tiny.checkpoint(tmp_path / "base"), tmp_path / "run"
+    strop.train(strop.Job(base, [{"text": "Some text"}], steps=1), run)
+    strop.train(strop.Job(run, [{"text": "More text"}], steps=1), tmp_path / "further")
+    for folder in (run, tmp_path / "further"):
+        strop.chat(folder, "Hi", max_tokens=1)
+    assert "other weights" not in caplog.text
+    tiny.checkpoint(base, initializer_range=0.2)
+    strop.chat(run, "Hi", max_tokens=1)
+    assert "other weights" in caplog.text
+    (run / "run.json").write_text('{"format": 2}')
+    with pytest.raises(strop.UserError, match="Upgrade strop"):
+        strop.chat(run, "Hi")
+
+
+def test_input_that_is_no_text_is_named(base, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Grüß\n".encode("latin-1")), "utf-8"))
+    assert main(["chat", str(base)]) == 2
+    assert "UTF-8" in capsys.readouterr().err

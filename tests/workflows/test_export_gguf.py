@@ -96,13 +96,12 @@ def test_the_file_holds_the_merged_weights_template_and_stop_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ({"family": "gpt2"}, "families: llama, mistral"),
+        ({"family": "gemma2"}, "families: llama, mistral"),
         ({"family": "qwen3", "attention_bias": True}, "no attention_bias"),
         (scaled(rope_type="yarn", factor=8.0, beta_fast=4), "does not cover this model's yarn"),
         ({"tokenizer": byte_level(pre_tokenizers.Punctuation())}, "covers the tokenizers of"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_what_is_not_covered_is_refused(tmp_path, shape, message):
     with pytest.raises(strop.UserError, match=message):
         strop.export(new_run(tmp_path, **shape), "gguf", tmp_path / "out", check=False)

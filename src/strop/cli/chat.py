@@ -20,6 +20,8 @@ class Asking(Settings):
 
 def _typed() -> Iterator[str]:
     terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):  # so that bytes that are no text get the tokenizer's message
+        sys.stdin.reconfigure(errors="surrogateescape")
     if terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` its line editing)

@@ -1,7 +1,7 @@
 """A model that generates: transformers' own, with strop's linear layers where it is quantised or adapted."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,17 @@ from strop.models.decoder import Linear
 from strop.models.families import EMBEDDING, HEAD, architecture
 from strop.models.formats import pack
 from strop.models.loading import Storage
-from strop.models.updates import Update
+
+_OWN_BASE = "Name the model that it was trained on in its adapter_config.json."
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter adds to one matrix: scale * b @ a."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
 
 
 class _Projection(nn.Module):
@@ -33,29 +43,28 @@ def load(checkpoint: Checkpoint, updates: Mapping[str, Update], storage: Storage
     tensors = Tensors(checkpoint.name)  # fetches the weights, and names a file that is missing or damaged
     if checkpoint.config.get("quantization_config"):
         raise UserError(f"{checkpoint.name} is quantised already. Give the model that it was made from.")
-    model = (_dense if storage.weights == "bf16" else _four_bit)(checkpoint, tensors, storage)
+    model = _dense(checkpoint.name, storage) if storage.weights == "bf16" else _four_bit(checkpoint, tensors, storage)
     modules = dict(model.named_modules())
     for name, update in updates.items():
         module = modules.get(name)
         if isinstance(module, _Projection) and isinstance(weight := module.linear.weight, FourBit):
-            frozen, bias, shape = weight, module.linear.bias, weight.parts[0].shape
-        elif isinstance(module, nn.Linear | transformers.Conv1D):
-            matrix = module.weight.data if isinstance(module, nn.Linear) else module.weight.data.T
-            frozen, bias, shape = Dense(matrix), module.bias, matrix.shape  # type: ignore[assignment]
+            linear, shape = module.linear, weight.parts[0].shape
+        elif isinstance(module, nn.Linear):
+            linear, shape = (
+                Linear(Dense(module.weight.data), module.bias, None),
+                (module.out_features, module.in_features),
+            )
         else:
             raise UserError(f"The adapter changes {name}, which is no linear layer of {checkpoint.name}. {_OWN_BASE}")
         if (len(update.b), update.a.shape[1]) != shape:
             raise UserError(f"The adapter's {name} has another shape than that of {checkpoint.name}. {_OWN_BASE}")
         a, b = (each.to(storage.device, storage.dtype) for each in (update.a, update.b))
-        model.set_submodule(name, _Projection(Linear(frozen, bias, Adapter(a, b, ((0, len(b)),), update.scale))))
+        model.set_submodule(name, _Projection(replace(linear, adapter=Adapter(a, b, ((0, len(b)),), update.scale))))
     return model.eval().requires_grad_(False)
 
 
-_OWN_BASE = "Name the model that it was trained on in its adapter_config.json."
-
-
-def _dense(checkpoint: Checkpoint, tensors: Tensors, storage: Storage) -> Any:
-    name, bars = checkpoint.name, transformers.logging.is_progress_bar_enabled()
+def _dense(name: str, storage: Storage) -> Any:
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(

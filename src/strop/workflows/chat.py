@@ -10,7 +10,8 @@ from strop.job.shipping import Chatting
 from strop.models.generation import generate
 from strop.workflows.shipping.trained import Trained, trained
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_CHOOSING = ("eos_token_id", "repetition_penalty", "no_repeat_ngram_size", "suppress_tokens")
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 def chat(
@@ -51,13 +52,13 @@ def chat(
 
 
 def _decoding(subject: Trained, temperature: float | None) -> Any:
-    settings = {key: value for key, value in subject.generation.items() if key not in ("max_length", "max_new_tokens")}
+    """What the generation config says about choosing tokens. Its lengths, beams and caches do not suit a chat."""
+    settings = subject.generation
     if temperature is not None:
-        settings |= {"do_sample": temperature > 0, "temperature": temperature}
-    if not settings.get("do_sample"):  # transformers warns of settings that go unused
-        settings = {key: value for key, value in settings.items() if key not in _SAMPLING}
-    fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "pad_token_id": subject.stops[0]}
-    return transformers.GenerationConfig(**settings | fixed)
+        settings = settings | {"do_sample": temperature > 0, "temperature": temperature}
+    used = _CHOOSING + _SAMPLING if settings.get("do_sample") else _CHOOSING
+    chosen = {key: settings[key] for key in used if key in settings}
+    return transformers.GenerationConfig(**chosen, use_cache=True, pad_token_id=subject.stops[0])
 
 
 def _answer(

@@ -14,8 +14,8 @@ from strop.models.checkpoint import Tensors
 from strop.models.families import EMBEDDING, HEAD
 from strop.models.formats import pack
 from strop.training.card import this_card
-from strop.training.folder import write
-from strop.workflows.shipping.trained import GENERATION, Trained
+from strop.training.folder import GENERATION, write
+from strop.workflows.shipping.trained import Trained
 
 _INDEX = "model.safetensors.index.json"
 _TERMS = ["LICENSE*", "NOTICE*", "USE_POLICY*"]

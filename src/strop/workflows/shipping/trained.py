@@ -1,8 +1,10 @@
 """A model as it was trained: its base, adapter and weight format, its template and the tokens that stop it."""
 
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,16 @@ from strop.job.errors import OutOfMemory
 from strop.job.file import read_options
 from strop.job.source import fetch, read_json
 from strop.kernels.launch import form
-from strop.models import generation
 from strop.models.checkpoint import Checkpoint, find
 from strop.models.families import Architecture, architecture
+from strop.models.generation import Update, load
 from strop.models.loading import Storage
-from strop.models.updates import Update, read_updates
 from strop.training.card import DTYPES, this_card
+from strop.training.folder import GENERATION, JOB, RECORD, read
+from strop.training.record import record
+from strop.workflows.shipping.updates import read_updates
 
-GENERATION = "generation_config.json"
+log = logging.getLogger("strop")
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Trained:
         storage = Storage(self.job.weights, DTYPES[dtype], card.device)
         try:
             with torch.no_grad(), form("triton" if card.triton else "plain"):
-                yield generation.load(self.checkpoint, self.updates, storage)
+                yield load(self.checkpoint, self.updates, storage)
         except torch.OutOfMemoryError:
             raise OutOfMemory(
                 f"The {card.name} ran out of memory. Free it, or set CUDA_VISIBLE_DEVICES= to use the CPU."
@@ -120,14 +124,24 @@ class Trained:
 
 
 def trained(name: str, weights: str | None = None) -> Trained:
-    """The model, adapter or run called `name`. Its base weights are not read yet."""
-    checkpoint = find(name)
-    options: dict[str, Any] = {"model": name}
-    if checkpoint.adapter and (path := fetch(name, ["job.yaml", GENERATION]) / "job.yaml").is_file():
-        of_job = {field.name for field in fields(Job)}
-        written = read_options(path, {*of_job, *(field.name for field in fields(Plan)), "out"})
-        options |= {key: value for key, (value, _) in written.items() if key in of_job}
-    if weights:
-        options["weights"] = weights
-    updates = read_updates(checkpoint.adapter) if checkpoint.adapter else {}
-    return Trained(Job(**options), checkpoint, updates, saved_tokenizer(Job(name)))
+    """The model, adapter or run called `name`, with its base's weights in the format `weights` if that is given."""
+    checkpoint, job, updates = find(name), Job(name), {}
+    if checkpoint.adapter:
+        folder = fetch(name, [JOB, RECORD, GENERATION])
+        began = read(folder / RECORD).get("model") if (folder / RECORD).exists() else None
+        job, updates = _job(folder / JOB) if (folder / JOB).exists() else job, read_updates(folder)
+        # No check of an export could see this, since it would compare with the changed model.
+        from_base = os.path.realpath(job.model) == os.path.realpath(checkpoint.name)
+        if began and from_base and began != record(job, (), replace(checkpoint, adapter=None), "")["model"]:
+            log.warning("%s has other weights or another config than %s began from.", checkpoint.name, name)
+    return Trained(replace(job, weights=weights or job.weights), checkpoint, updates, saved_tokenizer(Job(name)))  # type: ignore[arg-type]
+
+
+def _job(path: Path) -> Job:
+    of_job = {field.name for field in fields(Job)}
+    written = read_options(path, {*of_job, *(field.name for field in fields(Plan)), "out"})
+    options = {key: value for key, (value, _) in written.items() if key in of_job}
+    try:
+        return Job(options.pop("model", str(path.parent)), **options)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
