@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +24,9 @@ from strop.corpus.order import step_count, step_examples
 from strop.job import Job, Plan, UserError
 from strop.job.settings import Settings, option
 from strop.models.checkpoint import find
+from strop.training.progress import say
 from strop.training.schedule import rate
-from strop.workflows.benchmark import setting
+from strop.workflows.benchmark import groundwork, records
 from strop.workflows.benchmark.arms import Arm, Sweep, arms, without_paths
 from strop.workflows.benchmark.peers import Peer, import_peer
 from strop.workflows.benchmark.processes import card_alone, run_all
@@ -105,22 +105,22 @@ def startup(sweep: Sweep, asked: Startup, job: Job, plan: Plan) -> None:
     if (job.template, job.loss_on, len(tuple(job.data))) != ("alpaca", "all", 1):
         raise UserError("the peers' script reads one Alpaca file, with --template alpaca and --loss-on all.")
     every = arms(job, plan, sweep)
-    models = setting.models(every)
-    ((_, survey),) = run_all(partial(setting.survey, models), [], None)
-    record = setting.new_record("startup") | {"card": survey.get("card"), "rows": []}
+    models = groundwork.models(every)
+    ((_, survey),) = run_all(groundwork.survey(models), [], None)
+    record = records.new_record("startup") | {"card": survey.get("card")}
     for arm, model in zip(every, models, strict=True):
         row = arm.described() | model.described() | {"status": "ok", "error": None}
         arm = replace(arm, job=replace(arm.job, model=model.checkpoint.name))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             for state in ("cold", "warm"):
                 result = timed_run(arm, Path(scratch), Path(scratch, state), asked.time_limit)
-                setting.say(f"{arm.label}, {state}: {result.get('error') or format(result['seconds'], '.1f')}")
+                say(f"{arm.label}, {state}: {result.get('error') or format(result['seconds'], '.1f')}")
                 if "error" in result:
                     row |= {"status": "error"} | result
                     break
                 row[state] = result
         record["rows"].append(row)
-        setting.save(record, Path(asked.out))
+        records.save(record, Path(asked.out))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from strop.job import Job, Plan, RunError, UserError
-from strop.workflows.benchmark import setting
+from strop.training.progress import say
+from strop.workflows.benchmark import groundwork, records
 from strop.workflows.benchmark.arms import Sweep, Timing, arms
 from strop.workflows.benchmark.processes import run_all
 from strop.workflows.benchmark.timing import time_arm
@@ -41,14 +42,14 @@ def bench(
     path = Path(out).expanduser() if out else None
     if path and path.exists() and not _is_record(path):
         raise UserError(f"{path} exists, and is no record of strop bench. Give --out a new file.")
-    models = setting.models(asked)
-    record: dict[str, Any] = setting.new_record("bench") | {"timing": asdict(timing), "rows": []}
+    models = groundwork.models(asked)
+    record: dict[str, Any] = records.new_record("bench") | {"timing": asdict(timing)}
     if path and not path.exists():
-        setting.save(record, path)
+        records.save(record, path)
 
     rows: dict[int, Row] = {}
     tasks = [partial(time_arm, arm, model.checkpoint, timing) for arm, model in zip(asked, models, strict=True)]
-    with closing(run_all(partial(setting.survey, models), tasks, timing.time_limit)) as results:
+    with closing(run_all(groundwork.survey(models), tasks, timing.time_limit)) as results:
         for index, result in results:
             if index is None:
                 if result["error"]:
@@ -59,11 +60,11 @@ def bench(
             if row["status"] == "ok":
                 _derive(row, record["card"], timing)
             news = row["error"] or f"{row['tokens_per_second']:,.0f} tokens/s"
-            setting.say(f"[{len(rows)}/{len(asked)}] {row['label']}: {news}")
+            say(f"[{len(rows)}/{len(asked)}] {row['label']}: {news}")
             record["rows"] = [rows[each] for each in sorted(rows)]
             _judge([row for row in record["rows"] if row["status"] == "ok"])
             if path:
-                setting.save(record, path)
+                records.save(record, path)
     return record
 
 

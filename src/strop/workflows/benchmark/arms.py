@@ -41,6 +41,11 @@ class Timing(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Repeats(Settings):
+    seeds: int = option(1, help="runs of each arm, on --seed and the seeds after it", at_least=1, at_most=100)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tuning(Settings):
     """What only the peers have."""
 

@@ -79,6 +79,7 @@ class Peer:
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self.trained, job.lr, job.betas, weight_decay=job.weight_decay, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.dtype == "fp16")
+        self.steps = 0
         gc.freeze()  # else a collection that walks the whole heap lands in some step
 
     @property
@@ -95,9 +96,10 @@ class Peer:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
+        self.steps += 1
         mean, size = torch.stack([loss, norm]).tolist()
         if not math.isfinite(mean if self._scaler.is_enabled() else mean + size):
-            raise RunError(f"a step has loss {mean:.4g} and gradient norm {size:.4g}.")
+            raise RunError(f"Step {self.steps} has loss {mean:.4g} and gradient norm {size:.4g}.")
         return Score(mean, math.nan, sum(map(len, documents)), supervised, size if math.isfinite(size) else None)
 
     def evaluate(self, documents: Sequence[Document]) -> Score:

@@ -51,8 +51,9 @@ def run_all(
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
             futures = {pool.submit(in_turn, task): index for index, task in enumerate(tasks)}
-            yield None, _run(first, None, None, stop)
+            result = _run(first, None, None, stop)
             ready.set()
+            yield None, result
             for future in as_completed(futures):
                 yield futures[future], future.result()
         finally:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from strop.corpus.progress import printable
+from strop.workflows.benchmark.verdict import by_label
 
 Record = Mapping[str, Any]
 Row = Mapping[str, Any]
+FIGURES = ("steps", "loss", "eval_loss_before", "eval_loss", "seconds", "tokens_per_second", "peak_bytes")
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,40 @@ def sizes(record: Record) -> Table:
         "host GiB": gib("peak_host_bytes"),
     }
     return tabulate(record["rows"], columns)
+
+
+def comparison(record: Record) -> Table:
+    """A line for each arm: the mean over its seeds that finished, and for held-out loss their range."""
+
+    def held_out(row: Row) -> str:
+        losses = [each["eval_loss"] for each in row["seeds"]]
+        spread = f" ({min(losses):.4f} to {max(losses):.4f})" if losses[1:] and None not in losses else ""
+        return figure("eval_loss", ".4f")(row) + spread
+
+    columns = {"runs": lambda row: f"{len(row['seeds'])} of {row['asked']}"} | outcome(held_out)
+    return tabulate(means(record["rows"]), columns)
+
+
+def outcome(held_out: Callable[[Row], str]) -> dict[str, Callable[[Row], str]]:
+    return {
+        "steps": figure("steps", ",.0f"),
+        "last loss": figure("loss", ".4f"),
+        "held out, before": figure("eval_loss_before", ".4f"),
+        "after": held_out,
+        "seconds": figure("seconds", ",.1f"),
+        "tokens/s": figure("tokens_per_second", ",.0f"),
+        "peak GiB": gib("peak_bytes"),
+    }
+
+
+def means(rows: Sequence[Row]) -> list[Row]:
+    result: list[Row] = []
+    for group in by_label(rows).values():
+        done = [row for row in group if row["status"] == "ok"]
+        keys = [key for key in FIGURES if done and done[0].get(key) is not None]
+        averages = {key: fmean(row[key] for row in done) for key in keys}
+        result.append({**(done or group)[0], **averages, "seeds": done, "asked": len(group)})
+    return result
 
 
 def notes(record: Record) -> list[str]:

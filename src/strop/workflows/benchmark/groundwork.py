@@ -1,32 +1,24 @@
-"""What the arms of one command share: their models, the card, and the record that describes it all."""
+"""What the arms of one command share: their models, and the card's measure."""
 
-import json
 import os
-import platform
-import sys
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import strop
-from strop.corpus.prepare import prepare
-from strop.corpus.progress import printable
+from strop.corpus.prepare import Prepared, prepare
 from strop.job import UserError
 from strop.job.source import read_json
 from strop.models.adapters import targeted
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.families import architecture
 from strop.training.card import DTYPES, this_card
+from strop.training.progress import say
 from strop.workflows.benchmark import shapes
 from strop.workflows.benchmark.arms import Arm
 from strop.workflows.benchmark.limit import sustained_rate
-
-FORMAT = 1
-_LIBRARIES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "liger_kernel", "unsloth")
+from strop.workflows.benchmark.processes import Task
 
 
 @dataclass(frozen=True)
@@ -34,6 +26,7 @@ class Model:
     checkpoint: Checkpoint
     random: bool = False
     widened: bool = False
+    data: Prepared | None = None
 
     def described(self) -> dict[str, Any]:
         vocabulary = self.checkpoint.config["vocab_size"]
@@ -43,19 +36,22 @@ class Model:
 def models(arms: Sequence[Arm]) -> list[Model]:
     """Each arm's model, fetched, with its data tokenised. Mistakes show here, before any process starts."""
     found: dict[tuple[str, str | None], Model] = {}
+    result = []
     for arm in arms:
         job = arm.job
         if (job.model, job.tokenizer) not in found:
             found[job.model, job.tokenizer] = _model(arm)
-        checkpoint = found[job.model, job.tokenizer].checkpoint
-        shape = architecture(checkpoint.config, job.model)
+        model = found[job.model, job.tokenizer]
+        shape = architecture(model.checkpoint.config, job.model)
         targeted(job.targets, shape.all_linears())
-        if job.data != () and (largest := prepare(job).largest_id) >= shape.vocabulary:
+        data = prepare(job) if job.data != () else None
+        if data and (largest := data.largest_id) >= shape.vocabulary:
             raise UserError(f"the data has token {largest}, which {job.model} lacks. Use the model's own tokenizer.")
+        result.append(replace(model, data=data))
     for model in found.values():
         if not model.random:
             Tensors(model.checkpoint.name)
-    return [found[arm.job.model, arm.job.tokenizer] for arm in arms]
+    return result
 
 
 def _model(arm: Arm) -> Model:
@@ -69,37 +65,17 @@ def _model(arm: Arm) -> Model:
     return Model(checkpoint, True, checkpoint.config["vocab_size"] != read_json(path)["vocab_size"])
 
 
-def survey(models: Sequence[Model], take_card: Callable[[], None]) -> dict[str, Any]:
+def survey(models: Sequence[Model]) -> Task:
     """The task that goes first: writes any random weights, and measures the card."""
+    return partial(_survey, [model.checkpoint for model in models if model.random])
+
+
+def _survey(random: Sequence[Checkpoint], take_card: Callable[[], None]) -> dict[str, Any]:
     take_card()
     card = this_card()
-    for model in models:
-        if model.random:
-            shapes.fill(model.checkpoint, card.device)
+    for checkpoint in random:
+        shapes.fill(checkpoint, card.device)
     dtype = card.arithmetic("auto")
     rate = sustained_rate(card.device, DTYPES[dtype])
     facts = {"name": card.name, "free_bytes": card.memory, "cpu_cores": os.cpu_count()}
     return {"card": facts | {"sustained_dtype": dtype, "sustained_operations_per_second": rate}}
-
-
-def new_record(kind: str) -> dict[str, Any]:
-    versions = {"strop": strop.__version__, "python": platform.python_version()}
-    for library in _LIBRARIES:
-        with suppress(PackageNotFoundError):
-            versions[library] = version(library)
-    return {"format": FORMAT, "kind": kind, "date": time.strftime("%Y-%m-%d"), "card": None, "versions": versions}
-
-
-def save(record: dict[str, Any], path: Path) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.unfinished")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Give another --out.") from None
-
-
-def say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,11 @@
+# Held-out loss of each weight format on real weights, small enough for a CPU. For `strop compare`, from the project's root.
+# DATA: the first 1,000 rows of Stanford Alpaca. --eval-data: the last 60 of those.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+template: benchmarks/chatml.jinja
+max_rows: 200
+seq_len: 48
+batch: 8
+micro_batch: 8
+lr: 5e-4
+sweep: weights=bf16,nf4,figquant
+seeds: 3
