@@ -74,10 +74,10 @@ def compare(
                     if result["error"]:
                         raise RunError(f"the card could not be set up: {result['error']}")
                     record["card"] = result["card"]
+                    limit = result["card"]["sustained_operations_per_second"]
                     continue
                 index = missing[place]
                 if result["status"] == "ok":
-                    limit = record["card"]["sustained_operations_per_second"]
                     result |= {"share_of_limit": result["operations_per_second"] / limit}
                     records.save(result, finished[index])
                 rows[index] = row = heads[index] | _UNMEASURED | result

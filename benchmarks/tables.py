@@ -1,0 +1,82 @@
+"""The docs' tables, from the records in benchmarks/results/.
+
+    python benchmarks/tables.py            rewrite the tables in README.md and docs/
+    python benchmarks/tables.py NAME...    print those of results/NAME.json
+
+A page asks for a table with the line `<!-- table: NAME -->`, and the line `<!-- end of table -->` after it.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from strop.workflows.benchmark.tables import Record, Row, Table, comparison, figure, gib, tabulate
+
+ROOT = Path(__file__).parents[1]
+PLACE = re.compile(r"^(<!-- table: ([\w-]+) -->\n).*?^(<!-- end of table -->)", re.DOTALL | re.MULTILINE)
+
+
+def against_peers(record: Record, value: Callable[[Row], float], best: Callable) -> Callable[[Row], str]:
+    """The cell that gives strop's figure over the best peer's on the same job."""
+
+    def cell(row: Row) -> str:
+        same = [other for other in record["rows"] if other["status"] == "ok" and other["job"] == row["job"]]
+        peers = [value(other) for other in same if other["engine"] != "strop"]
+        return f"{value(row) / best(peers):.2f}x" if peers and row["engine"] == "strop" else ""
+
+    return cell
+
+
+def of_bench(record: Record) -> Table:
+    columns = {
+        "tokens/s": figure("tokens_per_second", ",.0f"),
+        "of the best peer": against_peers(record, lambda row: row["tokens_per_second"], max),
+        "of the limit": figure("share_of_limit", ".0%"),
+        "peak GiB": gib("peak_bytes"),
+        "first step, s": figure("first_step_seconds", ".1f"),
+        "agrees": lambda row: {True: "yes", False: "no", None: "-"}[row["agrees"]],
+    }
+    return tabulate(record["rows"], columns)
+
+
+def of_startup(record: Record) -> Table:
+    columns = {}
+    for state in ("cold", "warm"):
+        columns[f"{state}, s"] = lambda row, state=state: f"{row[state]['seconds']:.1f}"
+        columns[f"{state}, of the best peer"] = against_peers(record, lambda row, s=state: row[s]["seconds"], min)
+    return tabulate(record["rows"], columns)
+
+
+def of_comparison(record: Record) -> Table:
+    """Its losses alone: a comparison is not timed with the care that a benchmark is."""
+    table = comparison(record)
+    kept = table.heads.index("seconds")
+    return Table(table.heads[:kept], [row[:kept] for row in table.rows])
+
+
+def markdown(name: str, results: Path = ROOT / "benchmarks/results") -> str:
+    record = json.loads((results / f"{name}.json").read_bytes())
+    table = {"bench": of_bench, "startup": of_startup, "compare": of_comparison}[record["kind"]](record)
+    table = Table(table.heads, [[f"`{label}`", *cells] for label, *cells in table.rows])
+    used = {"torch", "transformers"} | {row["engine"].replace("liger", "liger_kernel") for row in record["rows"]}
+    versions = ", ".join(f"{library} {number}" for library, number in record["versions"].items() if library in used)
+    random = ", random weights" * any(row["random_weights"] for row in record["rows"])
+    lines = [f"{record['card']['name']}{random}; {versions}.", record.get("verdict")]
+    lines += [f"`{row['label']}` failed: `{row['error'][-200:].strip()}`" for row in record["rows"] if row["error"]]
+    return f"{table.markdown()}\n\n{' '.join(' '.join(filter(None, lines)).split())}\n"
+
+
+def pages() -> dict[Path, str]:
+    """Each page as it should be."""
+    paths = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    return {path: PLACE.sub(lambda at: at[1] + markdown(at[2]) + at[3], path.read_text("utf-8")) for path in paths}
+
+
+if __name__ == "__main__":
+    if names := sys.argv[1:]:
+        print(*map(markdown, names), sep="\n")
+    else:
+        for path, text in pages().items():
+            path.write_text(text, "utf-8")
