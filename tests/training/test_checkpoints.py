@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import shutil
@@ -232,6 +233,24 @@ def test_a_full_disk_leaves_the_checkpoint_before(job, unbroken, run, monkeypatc
     assert "No space left on device. The checkpoint of step 5 is whole." in err.splitlines()[-1]
     assert jobs.checkpoints(run) == ["step-000004", "step-000005"]
     strop.train(job, run, resume=True)
+    assert_same(run, unbroken)
+
+
+def test_metrics_wait_for_room_on_the_disk(job, unbroken, run, monkeypatch, caplog):
+    room = [20]
+
+    class Cramped(io.FileIO):
+        def write(self, content):
+            if not room[0]:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            room[0] -= (written := super().write(content[: room[0]]))
+            return written
+
+    monkeypatch.setattr("strop.training.saving.open", lambda path, mode, **_: Cramped(path, mode), raising=False)
+    with jobs.during_step(8, lambda: room.insert(0, 10**6)):
+        strop.train(job, run, resume=True)
+    assert "Saving step 6 failed" in caplog.text
+    assert "step-000006" not in jobs.checkpoints(run)
     assert_same(run, unbroken)
 
 

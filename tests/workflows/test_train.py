@@ -142,12 +142,13 @@ def test_what_is_imported_and_when(small_job, tmp_path):
     ]
     good = jobs.arguments(small_job, tmp_path / "run")
     code = f"""
-import sys
+import gc, sys
 from strop.cli.main import main
 assert [main({good} + extra) for extra in {mistakes}] == [2] * 5
 assert main({jobs.arguments(replace(small_job, model="./none"), tmp_path / "run")}) == 2
 assert "torch" not in sys.modules
 assert main({good}) == 0
+assert gc.isenabled() and not gc.get_freeze_count()
 print(sorted(sys.modules.keys() & {{"transformers", "peft", "torch._dynamo", "datasets", "huggingface_hub", "rich"}}))
 """
     environment = os.environ | {"STROP_CACHE": str(tmp_path / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}

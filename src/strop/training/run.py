@@ -40,7 +40,7 @@ from strop.training.loop import fit
 from strop.training.modelcard import model_card
 from strop.training.progress import say, size
 from strop.training.record import record, require_same
-from strop.training.saving import Saver, restore, unsaved, write_adapter
+from strop.training.saving import Saver, restore, unsaved
 from strop.training.stopwatch import Stopwatch
 from strop.training.trackers import tracking
 
@@ -123,9 +123,7 @@ def _train(
             raise Interrupted(
                 f"Stopped after step {learner.steps} of {steps}, and saved. Add --resume to go on.", signal
             )
-        write_adapter(learner, folder)
-        saver.drain()
-        checkpoints.prune(folder, job.keep, tally.held_out)
+        saver.finish(tally)
         watch.lap("saving")
         summary = _summary(learner, tally, folder)
         write(folder / CARD, model_card(base.name, facts["job"], summary))

@@ -33,15 +33,11 @@ def restore(learner: Learner, folder: Path) -> Tally:
     return Tally(**json.loads(parts[TALLY]))
 
 
-def write_adapter(learner: Learner, folder: Path) -> None:
-    write(folder / ADAPTER, _serialised(learner.adapters.named(learner.adapters.values.cpu()), learner.steps))
-
-
 def unsaved(folder: Path, error: OSError) -> str:
     """What to say when the disk fails."""
     steps = checkpoints.saved_steps(folder)
     left = f"The checkpoint of step {steps[-1]} is whole." if steps else "There is no checkpoint."
-    return f"Could not write to {folder}: {error.strerror}. {left}"
+    return f"{error.filename or folder}: {error.strerror}. {left}"
 
 
 class Saver:
@@ -58,12 +54,8 @@ class Saver:
 
     def note(self, metrics: Mapping[str, Any]) -> None:
         self._unwritten += json.dumps(metrics).encode() + b"\n"
-        with suppress(OSError):
-            self.drain()
-
-    def drain(self) -> None:
-        while self._unwritten:
-            del self._unwritten[: self._metrics.write(self._unwritten)]
+        with suppress(OSError):  # the line waits for room
+            self._drain()
 
     def due(self, step: int) -> bool:
         every = self._learner.job.save_every
@@ -76,7 +68,7 @@ class Saver:
         if self._learner.steps in (0, *checkpoints.saved_steps(self._folder)):
             return
         try:
-            self.drain()
+            self._drain()
         except OSError as error:
             self._warn(self._learner.steps, error)
             return
@@ -87,9 +79,21 @@ class Saver:
         if self._writing:
             self._writing.result()
 
+    def finish(self, tally: Tally) -> None:
+        """Write the last step's adapter, and see all the metrics onto the disk."""
+        adapters = self._learner.adapters
+        write(self._folder / ADAPTER, _serialised(adapters.named(adapters.values.cpu()), self._learner.steps))
+        self._drain()
+        flush(self._folder / METRICS)
+        checkpoints.prune(self._folder, self._learner.job.keep, tally.held_out)
+
     def close(self) -> None:
         self._writer.shutdown()
         self._metrics.close()
+
+    def _drain(self) -> None:
+        while self._unwritten:
+            del self._unwritten[: self._metrics.write(self._unwritten)]
 
     def _write(self, step: int, state: dict[str, Tensor], tally: dict[str, Any]) -> None:
         adapter = {key: state.pop(key) for key in list(state) if key.startswith("base_model.")}

@@ -1,11 +1,15 @@
 """Train a job, and leave its run in a folder."""
 
+import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -42,9 +46,25 @@ def train(
         prepared = _preparing(job)
 
         # Only now, since torch takes seconds to import, and the mistakes above need none of it.
-        from strop.training.run import run
+        with _imported("strop.training.run") as module:
+            return module.run(job, plan, prepared, folder, watch, _asked) | {"out": str(folder)}
 
-        return run(job, plan, prepared, folder, watch, _asked) | {"out": str(folder)}
+
+@contextmanager
+def _imported(name: str) -> Iterator[Any]:
+    """The module, with the garbage collector kept off its objects: searching torch's takes a sixth of its import."""
+    if "torch" in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        yield import_module(name)
+        return
+    try:
+        gc.disable()
+        module = import_module(name)
+        gc.freeze()
+        gc.enable()
+        yield module
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 def _new_folder() -> str:
