@@ -62,7 +62,7 @@ def bench(
             news = row["error"] or f"{row['tokens_per_second']:,.0f} tokens/s"
             say(f"[{len(rows)}/{len(asked)}] {row['label']}: {news}")
             record["rows"] = [rows[each] for each in sorted(rows)]
-            _judge([row for row in record["rows"] if row["status"] == "ok"])
+            _judge([(asked[each].job, rows[each]) for each in sorted(rows) if rows[each]["status"] == "ok"])
             if path:
                 records.save(record, path)
     return record
@@ -81,17 +81,18 @@ def _derive(row: Row, card: dict[str, Any], timing: Timing) -> None:
         row["projected_cost"] = None if timing.price is None else timing.price * row["projected_seconds"] / 3600
 
 
-def _judge(rows: list[Row]) -> None:
+def _judge(finished: list[tuple[Job, Row]]) -> None:
     """Mark the fastest row, and whether each row's first step is that of the other engines on the same job."""
-    fastest = max(rows, key=lambda row: row["tokens_per_second"], default=None)
-    for row in rows:
+    fastest = max((row for _, row in finished), key=lambda row: row["tokens_per_second"], default=None)
+    checkable = [(job, row) for job, row in finished if not job.dropout and row["first_grad_norm"] is not None]
+    for _, row in finished:
         row["best"] = row is fastest
-        same = [other for other in rows if other["job"] == row["job"] and other["first_grad_norm"] is not None]
-        # The job's first row is held to all other engines, and they to it: one stray peer then accuses no other.
-        rivals = [other for other in (same if same and row is same[0] else same[:1]) if other is not row]
-        if len({other["engine"] for other in same}) > 1 and row in same and not row["job"]["dropout"]:
+    for job, row in checkable:
+        same = [other for its, other in checkable if its == job]
+        if len({other["engine"] for other in same}) > 1:
+            # The job's first row is held to all the others, and they to it: one stray peer then accuses no other.
             row["agrees"] = all(
                 abs(row[key] - other[key]) <= share * max(row[key], other[key])
-                for other in rivals
+                for other in (same if row is same[0] else same[:1])
                 for key, share in _TOLERANCES.items()
             )

@@ -26,7 +26,7 @@ from strop.workflows.report import report
 Row = dict[str, Any]
 _REPORT, _ROW = "report.html", "arm.json"
 _DERIVED = Plan()
-_UNMEASURED = dict.fromkeys(["steps", "loss", "eval_loss", "tokens_per_second", "share_of_limit", "peak_bytes"])
+_UNMEASURED: Row = dict.fromkeys(["steps", "loss", "eval_loss", "tokens_per_second", "share_of_limit", "peak_bytes"])
 
 
 def compare(

@@ -43,6 +43,13 @@ def test_rows_from_a_generator_reach_every_arm():
     assert [len(list(arm.job.data)) for arm in found] == [2, 2]
 
 
+def test_files_of_one_name_get_labels_of_their_own(tmp_path):
+    for name in "ab":
+        (tmp_path / name / "final").mkdir(parents=True)
+    found = expand(sweep=(f"model={tmp_path}/a/final,{tmp_path}/b/final",))
+    assert [arm.label for arm in found] == ["strop:model=final", "strop:model=final #2"]
+
+
 @pytest.mark.parametrize(
     ("asked", "message"),
     [

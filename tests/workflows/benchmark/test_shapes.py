@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from strop import Job
-from strop.models.checkpoint import Tensors
+from strop.models.checkpoint import Tensors, find
 from strop.workflows.benchmark import shapes
 
 
@@ -37,3 +37,5 @@ def test_random_weights_are_seeded_written_once_and_load_in_transformers(tmp_pat
 def test_the_vocabulary_widens_to_the_tokenizers(tmp_path, small_job):
     narrow, wide = (shapes.outline(Job(config(tmp_path, vocab_size=n), tokenizer=small_job.model)) for n in (99, 300))
     assert (narrow.config["vocab_size"], wide.config["vocab_size"]) == (258, 300)
+    described = [shapes.described(find(name)) for name in (narrow.name, wide.name, small_job.model)]
+    assert [(each["random_weights"], each["vocabulary_widened"]) for each in described] == [(1, 1), (1, 0), (0, 0)]

@@ -9,7 +9,6 @@ from typing import Any
 
 from strop.corpus.prepare import Prepared, prepare
 from strop.job import UserError
-from strop.job.source import read_json
 from strop.models.adapters import targeted
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.families import architecture
@@ -24,13 +23,11 @@ from strop.workflows.benchmark.processes import Task
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
-    random: bool = False
-    widened: bool = False
+    unwritten: bool = False  # its random weights may be still to write
     data: Prepared | None = None
 
     def described(self) -> dict[str, Any]:
-        vocabulary = self.checkpoint.config["vocab_size"]
-        return {"random_weights": self.random, "vocabulary": vocabulary, "vocabulary_widened": self.widened}
+        return shapes.described(self.checkpoint)
 
 
 def models(arms: Sequence[Arm]) -> list[Model]:
@@ -49,7 +46,7 @@ def models(arms: Sequence[Arm]) -> list[Model]:
             raise UserError(f"the data has token {largest}, which {job.model} lacks. Use the model's own tokenizer.")
         result.append(replace(model, data=data))
     for model in found.values():
-        if not model.random:
+        if not model.unwritten:
             Tensors(model.checkpoint.name)
     return result
 
@@ -62,12 +59,12 @@ def _model(arm: Arm) -> Model:
         raise UserError(f"{arm.job.model} is a config, so it has no tokenizer to read DATA with. Give --tokenizer.")
     checkpoint = shapes.outline(arm.job)
     say(f"random weights for {path.name}: {checkpoint.name}")
-    return Model(checkpoint, True, checkpoint.config["vocab_size"] != read_json(path)["vocab_size"])
+    return Model(checkpoint, unwritten=True)
 
 
 def survey(models: Sequence[Model]) -> Task:
     """The task that goes first: writes any random weights, and measures the card."""
-    return partial(_survey, [model.checkpoint for model in models if model.random])
+    return partial(_survey, [model.checkpoint for model in models if model.unwritten])
 
 
 def _survey(random: Sequence[Checkpoint], take_card: Callable[[], None]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from strop.workflows.benchmark.arms import without_paths
 Result = dict[str, Any]
 # Called in the new process, with the function that waits for the card.
 Task = Callable[[Callable[[], None]], Result]
+_NO_ROOM = ("out of memory", "This job needs about")  # CUDA's words, and the planner's
 # Imports must leave cores to the task that is being timed.
 _AT_ONCE = min(12, max((os.cpu_count() or 1) - 4, 1))
 
@@ -97,6 +98,9 @@ def _run(task: Task, limit: float | None, ready: threading.Event | None, stop: t
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
             "UNSLOTH_COMPILE_LOCATION": scratch,  # else it writes into the working folder
         }
+        # As strop and Unsloth would set it. From the start, so that it holds for each engine whatever it imports first.
+        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & environment.keys():
+            environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         with theirs:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
@@ -158,7 +162,7 @@ def serve(descriptor: int) -> None:
         if not expected:
             traceback.print_exc()
         message = " ".join((str(error) if expected else f"{type(error).__name__}: {error}").split())
-        oom = isinstance(error, OutOfMemory | MemoryError) or "out of memory" in message or "needs about" in message
+        oom = isinstance(error, OutOfMemory | MemoryError) or any(words in message for words in _NO_ROOM)
         result = {"status": "oom" if oom else "error", "error": without_paths(message)[:600]}
     sys.stdout.flush()
     sys.stderr.flush()

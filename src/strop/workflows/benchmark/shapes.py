@@ -6,9 +6,9 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from strop.corpus.cache import cached
@@ -19,18 +19,19 @@ from strop.models.checkpoint import Checkpoint
 from strop.models.families import architecture
 
 _INDEX = "model.safetensors.index.json"
+_NOTE = "random_weights.json"
 _SHARD_VALUES = 2**28
 
 
 def outline(job: Job) -> Checkpoint:
     """The folder for the config file `job.model`, with a tokenizer and room in the vocabulary for it. See `fill`."""
     config = read_json(Path(job.model).expanduser())
-    architecture(config, job.model)
+    vocabulary = architecture(config, job.model).vocabulary
     config = {"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"]} | config
     saved = saved_tokenizer(job) if job.tokenizer else None
     if saved:
         ids = Tokenizer.from_file(str(saved / "tokenizer/tokenizer.json")).get_vocab().values()
-        config["vocab_size"] = max(config["vocab_size"], max(ids) + 1)
+        config["vocab_size"] = max(vocabulary, max(ids) + 1)
 
     def make(folder: Path) -> None:
         if saved:
@@ -38,8 +39,16 @@ def outline(job: Job) -> Checkpoint:
         else:
             _byte_tokenizer(folder)
         (folder / "config.json").write_text(json.dumps(config, indent=2))
+        (folder / _NOTE).write_text(json.dumps({"format": 1, "vocabulary_widened": config["vocab_size"] > vocabulary}))
 
-    return Checkpoint(str(cached("random", [config, saved and saved.name], make)), config)
+    return Checkpoint(str(cached("random", [config, vocabulary, saved and saved.name], make)), config)
+
+
+def described(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a record says of any checkpoint's weights."""
+    random = (note := Path(checkpoint.name, _NOTE)).exists()
+    widened = random and read_json(note)["vocabulary_widened"]
+    return {"random_weights": random, "vocabulary": checkpoint.config["vocab_size"], "vocabulary_widened": widened}
 
 
 def fill(checkpoint: Checkpoint, device: torch.device) -> None:
@@ -61,7 +70,18 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
         return empty.normal_(0, checkpoint.config.get("initializer_range", 0.02), generator=generator).cpu()
 
     def write(file: str) -> None:
-        save_file({key: tensor(key) for key in shapes if files[key] == file}, folder / file, {"format": "pt"})
+        # Tensor by tensor: safetensors' own writer wants a whole shard in memory, and may hold the interpreter's lock.
+        keys, end = [key for key in shapes if files[key] == file], 0
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        for key in keys:
+            span = end, (end := end + 2 * prod(shapes[key]))
+            header[key] = {"dtype": "BF16", "shape": shapes[key], "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with open(folder / file, "wb") as out:
+            out.write(len(text).to_bytes(8, "little") + text)
+            for key in keys:
+                out.write(tensor(key).view(torch.uint8).numpy().data)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, dict.fromkeys(files.values())))
