@@ -1,5 +1,8 @@
 import json
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -72,3 +75,23 @@ def test_json_is_alone_on_standard_output(monkeypatch, capsys):
         assert entry.main(["train", "--json"]) == 0
         out, err = capsys.readouterr()
         assert (json.loads(out), err) == ({"format": 1, "steps": 1}, "chatter\nwarning: mind this\n")
+
+
+def test_help_lists_every_command_and_imports_nothing_slow():
+    code = """
+import contextlib, sys, strop
+from strop.cli.main import main
+main(["--help"])
+for name in strop._COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+print(sorted(sys.modules.keys() & {"torch", "numpy", "transformers", "huggingface_hub", "rich"}))
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    out = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=environment, check=True
+    ).stdout
+    assert out.endswith("\n[]\n")
+    for name in strop._COMMANDS:
+        assert f"\n  {name} " in out
+        assert f"usage: strop {name} " in out

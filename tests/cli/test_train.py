@@ -74,6 +74,8 @@ def test_folders_that_are_taken(refused, small_job):
     Path("file").touch()
     assert "it is a file" in refused("--out", "file")
     assert "holds file, and is no run" in refused("--out", ".", "--resume")
+    Path("run.json").write_text('{"format": 1}')
+    assert "run.json is damaged, or is not strop's" in refused("--out", ".")
     with claimed(Path("busy"), resume=False):
         assert "Another process is writing" in refused("--out", "busy", "--resume")
         assert "Another process is writing" in refused("--out", "busy")

@@ -18,6 +18,7 @@ _DESCRIPTIONS = (
     *(ADAPTER_CONFIG, GENERATION, JOB, "tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
     *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+_KEYS = {RECORD: {"id", "job", "model", "data"}, SUMMARY: {"steps", "loss", "eval_loss", "best"}}
 _LOCK = ".lock"
 
 
@@ -59,10 +60,11 @@ def _take(lock: int, folder: Path) -> None:
 
 
 def _check(folder: Path, resume: bool) -> None:
-    if has_saved(folder):
-        if not resume:
-            raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or give another --out.")
-    elif not (folder / RECORD).exists():
+    if has_saved(folder) and not resume:
+        raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or give another --out.")
+    if (folder / RECORD).exists():
+        read(folder / RECORD)  # which refuses another program's file of that name
+    else:
         for name in sorted(os.listdir(folder)):
             if not (name.startswith(".") or name.endswith(".log") or name == "lost+found"):
                 raise UserError(f"{folder} holds {name}, and is no run. Give --out a new or empty folder.")
@@ -79,8 +81,10 @@ def read(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
             raise UserError(f"{path} has format {content['format']}, and this strop reads {FORMAT}. Upgrade strop.")
+        if not content.keys() >= _KEYS[path.name]:
+            raise LookupError
     except (OSError, ValueError, LookupError, TypeError):
-        raise UserError(f"{path} is missing or damaged. Give the folder that strop train wrote, whole.") from None
+        raise UserError(f"{path} is damaged, or is not strop's. Restore it, or give another folder.") from None
     return content
 
 
