@@ -52,7 +52,7 @@ def test_a_merge_is_pefts_model_on_the_weights_of_training(tmp_path, family, wei
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(model(IDS).logits, runs.reference(run, weights)(IDS).logits, atol=1e-4, rtol=0)
     assert check["kl"] < 1e-8 < 0.01 < check["kl_without_adapter"]
-    assert check["samples"] == "built-in rows"
+    assert (check["samples"], check["kl_of_other_weights"]) == ("built-in rows", None)
 
 
 def test_a_merge_keeps_the_layout_the_tie_and_the_tensors_that_training_never_used(tmp_path):
@@ -80,6 +80,18 @@ def test_a_merge_keeps_the_layout_the_tie_and_the_tensors_that_training_never_us
     assert not list(out.glob(".*"))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_changes_that_are_smaller_than_its_steps(dtype):
+    weight = torch.randn(300, 300, generator=torch.Generator().manual_seed(0)).to(dtype)
+    change = weight.float().abs() * torch.finfo(dtype).eps / 16
+    assert torch.equal((weight + change).to(dtype), weight)
+    assert torch.equal(merging.rounded(weight.float(), dtype, "key"), weight)
+    result = merging.rounded(weight + change, dtype, "key")
+    assert 0.95 < (result - weight).float().sum() / change.sum() < 1.05
+    assert ((result == weight) | (result == weight.nextafter(weight + 1))).all()
+    assert torch.equal(result, merging.rounded(weight + change, dtype, "key"))
+
+
 def test_a_trained_run_keeps_its_keys_template_and_stop_token(tmp_path, capsys):
     base = tiny.checkpoint(tmp_path / "base")
     data, template, run, out = (tmp_path / name for name in ("rows.jsonl", "template.jinja", "run", "out"))
@@ -100,6 +112,14 @@ def test_a_trained_run_keeps_its_keys_template_and_stop_token(tmp_path, capsys):
 
     data.unlink()
     assert strop.export(run, "merged", tmp_path / "later")["check"]["samples"] == "built-in rows"
+
+
+@torch.no_grad()
+def test_a_merge_into_the_unrounded_weights_says_how_far_that_is_from_training(tmp_path, run):
+    check = strop.export(run, "merged", tmp_path / "out", weights="bf16")["check"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(model(IDS).logits, runs.reference(run)(IDS).logits, atol=1e-4, rtol=0)
+    assert check["kl"] < 1e-8 < 0.005 < check["kl_of_other_weights"]
 
 
 def without_adapter(subject, name, weight):

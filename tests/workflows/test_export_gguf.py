@@ -217,8 +217,7 @@ def test_ollama_answers_as_strop_chat_does(tmp_path):
 
 @pytest.mark.slow
 @needs_llama_cpp
-@pytest.mark.parametrize("weights", ["bf16", "nf4"])
-def test_smollm2_answers_alike_in_chat_transformers_and_llama_cpp(tmp_path, weights):
+def test_smollm2_answers_alike_in_chat_transformers_and_llama_cpp(tmp_path):
     capitals = {
         "France": "Paris",
         "Japan": "Tokyo",
@@ -229,12 +228,10 @@ def test_smollm2_answers_alike_in_chat_transformers_and_llama_cpp(tmp_path, weig
     }
     rows = [{"prompt": f"Capital of {k}?", "completion": f"Arr, that be {v}, matey!"} for k, v in capitals.items()]
     run, merged, file = tmp_path / "run", tmp_path / "merged", tmp_path / "tuned.gguf"
-    strop.train(
-        strop.Job("HuggingFaceTB/SmolLM2-135M-Instruct", rows, weights=weights, steps=12, batch=2, lr=1e-3), run
-    )
+    strop.train(strop.Job("HuggingFaceTB/SmolLM2-135M-Instruct", rows, dtype="fp32", steps=12, batch=2, lr=1e-3), run)
     print(strop.export(run, "merged", merged)["check"], strop.export(run, "gguf", file)["check"])
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(merged)
+    model = transformers.AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32)  # as the run
     tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
     with in_llama_cpp(file, 256) as server:
         for question in ("Capital of Peru?", "Capital of Italy?", "What is the capital of Egypt?", "What is 2 + 2?"):

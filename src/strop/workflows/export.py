@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from strop.corpus.progress import printable
 from strop.job import RunError, UserError
 from strop.job.shipping import Exporting
 from strop.models.checkpoint import Tensors
@@ -44,7 +45,7 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
             found = _checkpoint(subject, tensors, draft, check=asked.check)
         if found and (problems := found.pop("problems")):
             raise RunError(
-                f"The export failed its check in {found['consumer']}: {'; '.join(problems)}. "
+                f"The export failed its check in {found['consumer']}: {printable('; '.join(problems))}. "
                 "Nothing was written; --no-check writes it all the same."
             )
         sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}

@@ -1,6 +1,7 @@
 """Whether an export, in the program that it was made for, is the model that was trained."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -38,19 +39,28 @@ class Expected:
     documents: list[Document]
     predictions: list[Tensor]
     effect: float  # the divergence of the same model without its adapter
+    shift: float | None  # its divergence from the run on its own weights, where others were asked for
     dtype: torch.dtype
 
 
 def expect(subject: Trained, context: int) -> Expected:
     source, documents = _samples(subject, min(context, _LONGEST))
     with subject.loaded() as model:
-        trained = [predictions(model, document) for document in documents]
-        drop_adapters(model)
-        bare = (predictions(model, document) for document in documents)
-        effect = float(torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(trained, bare, strict=True)]).mean())
+        dtype, trained = model.dtype, [predictions(model, document) for document in documents]
         if not all(each.isfinite().all() for each in trained):
             raise RunError("The trained model's own output is not finite. Export an earlier checkpoint.")
-        return Expected(source, documents, trained, effect, model.dtype)
+        drop_adapters(model)
+        effect = _mean_divergence(trained, (predictions(model, document) for document in documents))
+    del model
+    shift = None
+    if subject.own_job:
+        with replace(subject, job=subject.own_job).loaded() as model:
+            shift = _mean_divergence((predictions(model, document) for document in documents), trained)
+    return Expected(source, documents, trained, effect, shift, dtype)
+
+
+def _mean_divergence(true: Iterable[Tensor], got: Iterable[Tensor]) -> float:
+    return float(torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(true, got, strict=True)]).mean())
 
 
 def _samples(subject: Trained, longest: int) -> tuple[str, list[Document]]:
@@ -101,9 +111,10 @@ def compare(subject: Trained, expected: Expected, consumer: Consumer) -> dict[st
         "consumer": consumer.name,
         "samples": expected.source,
         "tokens": sum(map(len, divergences)),
-        "kl": float(drift) if drift.isfinite() else None,
+        "kl": float(drift),
         "kl_limit": limit,
         "kl_without_adapter": expected.effect,
+        "kl_of_other_weights": expected.shift,
         "same_token": float(torch.cat(agreements).float().mean()),
         "problems": problems,
     }

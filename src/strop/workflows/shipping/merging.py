@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import torch
@@ -58,6 +59,21 @@ def merged(subject: Trained, name: str, stored: Tensor) -> Tensor:
     return weight
 
 
+def rounded(weight: Tensor, dtype: torch.dtype, key: str) -> Tensor:
+    """Each value goes to one of its two neighbours in `dtype`, by chance, so that it is right on average.
+
+    Most of an adapter's changes are under half a step of bf16, and rounding to the nearest would undo them all.
+    """
+    if dtype.itemsize > 2:
+        return weight.to(dtype)
+    nearest = weight.to(dtype)
+    error = weight - nearest
+    other = nearest.nextafter(torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(key.encode()))
+    chance = torch.rand(weight.shape, generator=generator, device=weight.device)
+    return torch.where(chance.mul_((other - nearest).abs_()) < error.abs_(), other, nearest)
+
+
 def write_checkpoint(subject: Trained, tensors: Tensors, folder: Path) -> None:
     """Each shard is copied, and its changed tensors are written over one by one. All else stays byte for byte."""
     modules = changed(subject)
@@ -68,7 +84,7 @@ def write_checkpoint(subject: Trained, tensors: Tensors, folder: Path) -> None:
             for key, entry in json.loads(shard.read(length)).items():
                 if key in modules:
                     stored = tensors[key]
-                    weight = merged(subject, modules[key], stored).to("cpu", stored.dtype).contiguous()
+                    weight = rounded(merged(subject, modules[key], stored), stored.dtype, key).cpu().contiguous()
                     shard.seek(8 + length + entry["data_offsets"][0])
                     shard.write(weight.view(torch.uint8).numpy().data)
 

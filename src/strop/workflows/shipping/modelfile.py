@@ -29,7 +29,9 @@ def modelfile(subject: Trained, file_name: str) -> str:
         ]
 
     opening, *_, to_prompt = around("user")
-    *_, to_answer, to_question, _ = around("user", "assistant", "user")
+    to_answer, to_question = to_prompt, opening
+    with suppress(BadRow, ValueError):  # the template takes one question only
+        *_, to_answer, to_question, _ = around("user", "assistant", "user")
     with suppress(BadRow, ValueError):  # the template has no place for a system prompt
         to_system, from_system, _ = around("system", "user")
         opening = "{{ if .System }}" + to_system + "{{ .System }}" + from_system + "{{ else }}" + opening + "{{ end }}"

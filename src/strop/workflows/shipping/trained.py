@@ -38,6 +38,7 @@ class Trained:
     checkpoint: Checkpoint
     updates: dict[str, Update]
     saved: Path  # see saved_tokenizer
+    own_job: Job | None  # the run's, where `job` has other weights
 
     @property
     def tokenizer(self) -> Path:
@@ -125,16 +126,18 @@ class Trained:
 
 def trained(name: str, weights: str | None = None) -> Trained:
     """The model, adapter or run called `name`, with its base's weights in the format `weights` if that is given."""
-    checkpoint, job, updates = find(name), Job(name), {}
+    checkpoint, job, updates, of_run = find(name), Job(name), {}, False
     if checkpoint.adapter:
         folder = fetch(name, [JOB, RECORD, GENERATION])
         began = read(folder / RECORD).get("model") if (folder / RECORD).exists() else None
-        job, updates = _job(folder / JOB) if (folder / JOB).exists() else job, read_updates(folder)
+        of_run = (folder / JOB).exists()
+        job, updates = _job(folder / JOB) if of_run else job, read_updates(folder)
         # No check of an export could see this, since it would compare with the changed model.
         from_base = os.path.realpath(job.model) == os.path.realpath(checkpoint.name)
         if began and from_base and began != record(job, (), replace(checkpoint, adapter=None), "")["model"]:
             log.warning("%s has other weights or another config than %s began from.", checkpoint.name, name)
-    return Trained(replace(job, weights=weights or job.weights), checkpoint, updates, saved_tokenizer(Job(name)))  # type: ignore[arg-type]
+    asked = replace(job, weights=weights or job.weights)  # type: ignore[arg-type]
+    return Trained(asked, checkpoint, updates, saved_tokenizer(Job(name)), job if of_run and asked != job else None)
 
 
 def _job(path: Path) -> Job:
