@@ -8,7 +8,7 @@ from strop.cli.command import Command
 from strop.corpus.progress import printable
 from strop.job import Job, Plan
 from strop.job.settings import Settings, option
-from strop.training.progress import duration, size
+from strop.training.progress import counted_steps, duration, size
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ def _run(where: Destination, asked: Asked, job: Job, plan: Plan) -> dict[str, An
 
 def _show(result: dict[str, Any]) -> None:
     print(
-        f"{result['steps']:,} steps in {duration(result['seconds'])}, {result['tokens_per_second']:,.0f} tokens/s, "
+        f"{counted_steps(result['steps'])} in {duration(result['seconds'])}, "
+        f"{result['tokens_per_second']:,.0f} tokens/s, "
         f"peak memory {size(result['peak_bytes'])}, last loss {result['loss']:.4f}"
     )
     if result["eval_loss"] is not None:

@@ -38,7 +38,7 @@ from strop.training.hub import Pusher
 from strop.training.learner import Learner
 from strop.training.loop import fit
 from strop.training.modelcard import model_card
-from strop.training.progress import say, size
+from strop.training.progress import counted_steps, say, size
 from strop.training.record import record, require_same
 from strop.training.saving import Saver, restore, unsaved
 from strop.training.stopwatch import Stopwatch
@@ -156,7 +156,7 @@ def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
         f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
         f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if job.weights == 'bf16' else job.weights}",
-        f"plan: {steps:,} steps in {job.dtype} on {learner.card.name}, with {' '.join(pins)}"
+        f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {' '.join(pins)}"
         + " --eager" * bool(learner.plan.eager),
     ]
 
