@@ -129,7 +129,7 @@ def notes(record: Record) -> list[str]:
     lines = []
     if card:
         rate = card["sustained_operations_per_second"] / 1e12
-        lines.append(f"card: {card['name']}, which sustains {rate:.3g} TFLOP/s in {card['sustained_dtype']}")
+        lines.append(f"card: {card['name']}, which sustains {rate:.4g} TFLOP/s in {card['sustained_dtype']}")
     lines.append("versions: " + ", ".join(f"{name} {number}" for name, number in record["versions"].items()))
     if timing := record.get("timing"):
         lines.append(f"steps: {timing['timed']} timed, after {timing['untimed']}")
