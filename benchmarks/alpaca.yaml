@@ -1,4 +1,4 @@
-# Small steps of short examples, where the host is the bottleneck. DATA: the first 1,000 rows of Stanford Alpaca.
+# Small steps of short examples, where the host is the bottleneck. DATA: 1,000 rows of Stanford Alpaca.
 # This is a plain job, so that `train`, `bench` and `compare` all take it.
 model: TinyLlama/TinyLlama_v1.1
 template: alpaca

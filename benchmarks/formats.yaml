@@ -1,5 +1,5 @@
 # Held-out loss of each weight format on real weights, small enough for a CPU. For `strop compare`, from the project's root.
-# DATA: the first 1,000 rows of Stanford Alpaca. --eval-data: the last 60 of those.
+# DATA: 1,000 rows of Stanford Alpaca. --eval-data: the last 60 of those.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 template: benchmarks/chatml.jinja
 max_rows: 200
