@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from strop.kernels.launch import form
+from strop.kernels.attention import Layout
+from strop.kernels.launch import form, tuned
 from strop.models.recompute import backward
 
 pytest.importorskip("triton")
@@ -17,10 +18,19 @@ def draw(*shape, seed=0):
     return torch.randn(shape, generator=generator).to(DEVICE, HALF).float()
 
 
+def layout(lengths, kernel="triton"):
+    """Of documents with these lengths, for whichever form is in force."""
+    spans = torch.tensor(lengths)
+    starts, ends = (
+        x.repeat_interleave(spans).to(DEVICE, torch.int32) for x in (spans.cumsum(0) - spans, spans.cumsum(0))
+    )
+    return Layout(starts, ends, kernel if tuned() else "plain", tuple(lengths))
+
+
 def with_gradients(outputs, inputs):
     """The outputs, and the inputs' gradients under a fixed random weighting of them."""
     flat = torch.cat([output.flatten() for output in outputs])
-    backward(flat, draw(len(flat)).to(flat.dtype))
+    backward([flat], [draw(len(flat)).to(flat.dtype)])
     return [*outputs, *(x.grad for x in inputs)]
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import peft
+import tiny
 import torch
-import transformers
 
 from strop.corpus.document import Document
 from strop.models.checkpoint import find
@@ -32,7 +32,7 @@ def learner(job, plan):
 def peft_model(learner, dtype=torch.float32):
     """The same weights and adapter values."""
     job = learner.job
-    base = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
+    base = tiny.model_class(find(job.model).config["model_type"]).from_pretrained(job.model, dtype=dtype)
     config = peft.LoraConfig(r=job.rank, lora_alpha=job.lora_alpha, target_modules=list(learner.adapters.by_projection))
     model = peft.get_peft_model(base.to(learner.card.device), config)
     loaded = peft.set_peft_model_state_dict(model, {key: x.clone() for key, x in learner.adapters.named().items()})

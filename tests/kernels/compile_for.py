@@ -10,14 +10,17 @@ from triton.backends.compiler import GPUTarget
 
 from strop.kernels.adapter import Adapter
 from strop.kernels.attention import Layout, attend
+from strop.kernels.convolution import convolve
+from strop.kernels.delta import delta_rule
 from strop.kernels.dropout import Dropout, drop, noise_for
 from strop.kernels.frozen import FourBit
 from strop.kernels.gate import gate
+from strop.kernels.gated_norm import gated_norm
 from strop.kernels.heads import Heads, split_heads
 from strop.kernels.launch import compiling
 from strop.kernels.linear import linear, margin_for
-from strop.kernels.loss import head_loss
-from strop.kernels.norm import add_norm
+from strop.kernels.loss import Head, head_loss
+from strop.kernels.norm import Update, add_norm
 from strop.models.formats import pack
 from strop.models.recompute import backward
 
@@ -27,20 +30,24 @@ def launch_everything(dtype, with_products):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
     def both_ways(y):
-        backward(y, y.detach())
+        backward([y], [y.detach()])
 
-    both_ways(torch.add(*add_norm(new(3, 4096), new(3, 4096), new(4096).data, 1e-6)))
-    both_ways(gate(new(3, 6144)))
-    both_ways(split_heads(new(3, 4096), Heads(16, 8, 128, new(2, 128).data, 1e-6), torch.zeros(3, 128))[0])
+    bounds = torch.zeros(3, dtype=torch.int32)
+    layout, update = Layout(bounds, bounds, "triton", (3,)), Update(new(3, 4096), new(4096).data, new(1).data)
+    both_ways(torch.add(*add_norm(new(3, 4096), update, new(4096).data, 1e-6)))
+    both_ways(gate(new(3, 6144), gelu=True))
+    both_ways(*split_heads(new(3, 4096), (Heads(0, 16, new(256).data, True),), 256, torch.zeros(3, 64), 1e-6))
+    both_ways(convolve(new(3, 1024), new(4, 1024).data, layout, 128, 4))
+    both_ways(gated_norm(new(3, 4, 128), new(3, 512), new(128).data, 1e-6))
     drop(new(3, 1024).data, Dropout(noise_for(0, 0.1), 1))
-    head_loss(new(3, 16).data, new(32000, 16).data, torch.zeros(3, dtype=torch.int64), 1.0, 3)
+    head_loss(new(3, 16).data, Head(new(32000, 16).data, cap=30.0), torch.zeros(3, dtype=torch.int64), 1.0, 3)
     packed = pack(torch.randn(256, 256), "nf4")
     FourBit((packed,), dtype).framed()
     if with_products:
-        bounds = torch.zeros(3, dtype=torch.int32)
-        for size in (64, 128, 256):
+        both_ways(delta_rule(new(3, 64, 128), 16, new(3, 32).float(), new(3, 32).float(), layout))
+        for size in (64, 128, 256, 512):
             q, k, v = new(3, 4, size), new(3, 2, size), new(3, 2, size)
-            both_ways(attend(q, k, v, Layout(bounds, bounds, "triton"), None))
+            both_ways(attend(q, k, v, layout, None, 1.0))
         for rank in (16, 32, 128):
             a, b = torch.zeros(rank, 256, requires_grad=True), torch.zeros(256, rank)
             a.grad, b.grad = torch.zeros_like(a), torch.zeros_like(b)

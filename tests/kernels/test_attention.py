@@ -1,23 +1,16 @@
 import random
 
 import pytest
-import torch
-from forms import DEVICE, assert_as_exact_as_plain, draw, with_gradients
+from forms import assert_as_exact_as_plain, draw, layout, with_gradients
 
-from strop.kernels.attention import Layout, attend
-from strop.kernels.launch import tuned
+from strop.kernels.attention import attend
 
 
 def check(lengths, heads, keys, size, window, kernel="triton"):
-    spans = torch.tensor(lengths)
-    ends = spans.cumsum(0)
-    starts, ends = (x.repeat_interleave(spans).to(DEVICE, torch.int32) for x in (ends - spans, ends))
-
     def compute(dtype):
         shapes = enumerate([heads, keys, keys])
         q, k, v = (draw(sum(lengths), n, size, seed=seed).to(dtype).requires_grad_() for seed, n in shapes)
-        layout = Layout(starts, ends, kernel if tuned() else "plain", tuple(lengths))
-        return with_gradients([attend(q, k, v, layout, window)], [q, k, v])
+        return with_gradients([attend(q, k, v, layout(lengths, kernel), window, 0.1)], [q, k, v])
 
     assert_as_exact_as_plain(compute)
 
@@ -40,6 +33,13 @@ def test_documents_and_windows(lengths, heads, keys, size, window):
 def test_random_packings(seed):
     rng = random.Random(seed)
     check([rng.choice([1, 2, 31, 64, 65, rng.randint(3, 150)]) for _ in range(5)], 2, 1, 16, rng.choice([None, 64, 9]))
+
+
+@pytest.mark.parametrize(("keys", "window"), [(1, None), (2, 50)])
+def test_wide_heads_go_in_strips(monkeypatch, keys, window):
+    monkeypatch.setattr("strop.kernels.strips.MOST_SCORES", 2**15)
+    monkeypatch.setattr("strop.kernels.strips._BLOCK", 64)
+    check([3, 70, 1, 35], 2, keys, 512, window)
 
 
 @pytest.mark.gpu

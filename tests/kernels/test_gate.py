@@ -5,9 +5,10 @@ from strop.kernels.gate import gate
 
 
 @pytest.mark.parametrize("width", [40, 1536])
-def test_gate(width):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_gate(width, gelu):
     def compute(dtype):
         joined = (4 * draw(11, 2 * width)).to(dtype).requires_grad_()
-        return with_gradients([gate(joined)], [joined])
+        return with_gradients([gate(joined, gelu)], [joined])
 
     assert_as_exact_as_plain(compute)

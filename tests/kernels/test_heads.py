@@ -4,16 +4,24 @@ from forms import assert_as_exact_as_plain, draw, with_gradients
 
 from strop.kernels.heads import Heads, split_heads
 
+LAYOUTS = {
+    "plain": lambda norm: (Heads(0, 9, turned=True), Heads(9, 3, turned=True), Heads(12, 3)),
+    "normed": lambda norm: (Heads(0, 9, norm, True), Heads(9, 3, -norm, True), Heads(12, 3)),
+    "keys as values": lambda norm: (Heads(0, 12, norm, True), Heads(12, 3, -norm, True), Heads(12, 3, 2 * norm)),
+    "gated": lambda norm: (Heads(0, 6, norm, True, 2), Heads(12, 2, norm, True), Heads(14, 1), Heads(1, 6, step=2)),
+}
 
-@pytest.mark.parametrize(("queries", "keys", "size"), [(4, 2, 16), (9, 3, 80), (16, 8, 128)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_split_heads(queries, keys, size, normed):
-    angles = draw(7, size // 2)
+
+@pytest.mark.parametrize(("size", "turning"), [(80, 80), (128, 32)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_split_heads(size, turning, layout):
+    angles = draw(7, turning // 2)
     rotation = 1.2 * torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def compute(dtype):
-        joined = draw(7, (queries + 2 * keys) * size).to(dtype).requires_grad_()
-        heads = Heads(queries, keys, size, draw(2, size).to(dtype) if normed else None, 1e-2)
-        return with_gradients(split_heads(joined, heads, rotation), [joined])
+        joined = draw(7, 15 * size).to(dtype).requires_grad_()
+        return with_gradients(
+            split_heads(joined, LAYOUTS[layout](draw(size).to(dtype)), size, rotation, 1e-2), [joined]
+        )
 
     assert_as_exact_as_plain(compute)

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from forms import assert_as_exact_as_plain, draw
+from forms import DEVICE, assert_as_exact_as_plain, draw
 
 from strop.kernels.adapter import Adapter
+from strop.kernels.dropout import Dropout, noise_for
 from strop.kernels.frozen import Dense, FourBit
 from strop.kernels.linear import linear, margin_for
 from strop.kernels.room import claim, roomy
@@ -20,8 +21,9 @@ def in_room(x):
     ("rank", "spans"), [(16, ((0, 320), (320, 400))), (5, ((320, 400),)), (40, ((0, 7), (9, 400)))]
 )
 @pytest.mark.parametrize("room", [False, True])
-@pytest.mark.parametrize("stored", ["bf16", "nf4"])
+@pytest.mark.parametrize("stored", ["bf16", "nf4", "with dropout"])
 def test_folded(rank, spans, room, stored):
+    dropout = Dropout(noise_for(3, 0.5).to(DEVICE), 2) if stored == "with dropout" else None
     margin, matrix = margin_for(rank * len(spans)), draw(400, 192) / 16
 
     def compute(dtype):
@@ -31,8 +33,8 @@ def test_folded(rank, spans, room, stored):
         if stored == "nf4":
             weight = FourBit(tuple(pack(part, "nf4") for part in matrix.split([320, 80])), dtype, margin)
         x, dy = ((in_room if room else torch.clone)(draw(150, width).to(dtype)) for width in (192, 400))
-        y = linear(x.requires_grad_(), weight, draw(400).to(dtype), Adapter(a.requires_grad_(), b, spans, 2.0))
-        backward(y, dy)
+        y = linear(x.requires_grad_(), weight, draw(400).to(dtype), Adapter(a.requires_grad_(), b, spans, 2.0, dropout))
+        backward([y], [dy])
         compute.unclaimed = claim(x), claim(dy)
         return y, x.grad, a.grad, b.grad
 

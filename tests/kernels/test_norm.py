@@ -1,15 +1,18 @@
 import pytest
 from forms import assert_as_exact_as_plain, draw, with_gradients
 
-from strop.kernels.norm import add_norm
+from strop.kernels.norm import Update, add_norm
 
 
 @pytest.mark.parametrize("width", [64, 576])
-@pytest.mark.parametrize(("updated", "stream_used"), [(True, True), (False, True), (True, False)])
-def test_add_norm(width, updated, stream_used):
+@pytest.mark.parametrize("update", [None, "plain", "normed and scaled"])
+@pytest.mark.parametrize(("weighted", "used"), [(True, [0, 1]), (True, [1]), (False, [0, 1]), (False, [0])])
+def test_add_norm(width, update, weighted, used):
     def compute(dtype):
-        inputs = [draw(19, width, seed=seed).to(dtype).requires_grad_() for seed in range(1 + updated)]
-        stream, y = add_norm(inputs[0], inputs[1] if updated else None, draw(width).to(dtype), 1e-2)
-        return with_gradients([stream, y] if stream_used else [y], inputs)
+        inputs = [draw(9, width, seed=seed).to(dtype).requires_grad_() for seed in range(2 if update else 1)]
+        extras = [draw(width, seed=1).to(dtype), draw(1).to(dtype)] if update == "normed and scaled" else []
+        weight = draw(width).to(dtype) if weighted else None
+        outputs = add_norm(inputs[0], update and Update(inputs[1], *extras), weight, 1e-2)
+        return with_gradients([outputs[index] for index in used], inputs)
 
     assert_as_exact_as_plain(compute)

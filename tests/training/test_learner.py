@@ -25,6 +25,10 @@ MODELS = {
     ),
     "mistral-window": ("mistral", {"sliding_window": 9}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "gemma4-small": ("gemma4", tiny.GEMMA_SMALL),
+    "gemma4-large": ("gemma4_text", tiny.GEMMA_LARGE),
+    "qwen3.5": ("qwen3_5", tiny.QWEN35),
+    "qwen3.5-text": ("qwen3_5_text", tiny.QWEN35 | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-yarn": (
         "qwen3",
@@ -106,7 +110,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(job):
     learner = reference.learner(job, Plan())
     learner.step(DOCUMENTS, 1e-3)
     before = {key: x.clone() for key, x in learner.state().items()}
-    learner.model.embedding[DOCUMENTS[0].ids[3]] = math.inf
+    learner.model.embed.embedding[DOCUMENTS[0].ids[3]] = math.inf
     with pytest.raises(RunError, match="Step 2 has loss nan"):
         learner.step(DOCUMENTS, 1e-3)
     assert all(torch.equal(x, before[key]) for key, x in learner.state().items())

@@ -19,11 +19,19 @@ MODELS = {
     "mistral": {"num_attention_heads": 8, "head_dim": 64, "sliding_window": 100},
     "qwen2": {"num_attention_heads": 8, "head_dim": 64, "tie_word_embeddings": True},
     "qwen3": {"num_attention_heads": 4, "head_dim": 128},
+    # With the widths of Gemma 4 E2B and Qwen3.5 4B.
+    "gemma4": tiny.GEMMA_SMALL
+    | {"hidden_size": 1536, "intermediate_size": 6144, "hidden_size_per_layer_input": 256, "sliding_window": 100}
+    | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256, "global_head_dim": 512},
+    "qwen3_5": tiny.QWEN35
+    | {"hidden_size": 2560, "intermediate_size": 9216, "num_attention_heads": 16, "num_key_value_heads": 4}
+    | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
 
 
 def wide_job(folder, family, **options):
-    model = tiny.checkpoint(folder, family, torch.bfloat16, **WIDE, **MODELS[family])
+    model = tiny.checkpoint(folder, family, torch.bfloat16, **WIDE | MODELS[family])
     return Job(model, seq_len=256, batch=8, **options)
 
 
@@ -32,8 +40,16 @@ def gradients(learner, batch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no card")
-@pytest.mark.parametrize("recompute", ["none", "all"])
-def test_interpreted_kernels_give_pefts_gradients_and_fold_every_adapter(tmp_path, monkeypatch, recompute):
+@pytest.mark.parametrize(
+    ("family", "changes", "recompute", "folded"),
+    [
+        ("qwen3", {}, "none", 2 * (4 + 4)),
+        ("qwen3", {}, "all", 2 * (4 + 3 + 3)),  # recomputation skips the last product
+        ("gemma4", tiny.GEMMA_SMALL, 4, None),
+        ("qwen3_5", tiny.QWEN35, "none", None),
+    ],
+)
+def test_interpreted_kernels_give_pefts_gradients(tmp_path, monkeypatch, family, changes, recompute, folded):
     pytest.importorskip("triton")
     monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
     monkeypatch.setattr("strop.training.route.Route.graphs", False)
@@ -42,14 +58,14 @@ def test_interpreted_kernels_give_pefts_gradients_and_fold_every_adapter(tmp_pat
     claim, rooms = linear.claim, []
     monkeypatch.setattr(linear, "claim", lambda x: rooms.append(claim(x)) or rooms[-1])
 
-    job = Job(tiny.checkpoint(tmp_path, "qwen3"), seq_len=32, dtype="fp32")
-    learner, batch = reference.learner(job, Plan(recompute=recompute)), documents([9, 5])
+    job = Job(tiny.checkpoint(tmp_path, family, **changes), seq_len=32, dtype="fp32")
+    learner, batch = reference.learner(job, Plan(recompute=recompute)), documents([11, 2])
     loss, truth = reference.backward(reference.peft_model(learner), batch)
     our_loss, ours = gradients(learner, batch)
     assert our_loss == pytest.approx(loss, abs=1e-4)
     assert error(ours, truth) < 1e-4
-    assert len(rooms) == 2 * (4 + 4 if recompute == "none" else 4 + 3 + 3)  # recomputation skips the last product
-    assert all(room is not None for room in rooms)
+    if folded:
+        assert [room is not None for room in rooms] == [True] * folded
 
 
 @pytest.mark.gpu

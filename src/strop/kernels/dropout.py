@@ -29,18 +29,21 @@ def noise_for(key: int, probability: float) -> Tensor:
     return torch.tensor([key % _WORD, int(probability * _WORD)])
 
 
-def drop(x: Tensor, dropout: Dropout) -> Tensor:
+def drop(x: Tensor, dropout: Dropout, onto: Tensor | None = None) -> Tensor:
+    """Given a contiguous tensor `onto`, adds the result to it."""
     tokens, width = x.shape
     if tuned():
-        y = x.new_empty(tokens, width)
+        y = x.new_empty(tokens, width) if onto is None else onto
         # A float, since Triton compiles anew for each integer that is 1 or a multiple of 16.
         site = float(dropout.site)
-        launch(_drop, (tokens, blocks(width, _BLOCK)), x, y, dropout.noise, site, x.stride(0), width, BLOCK=_BLOCK)
+        grid = tokens, blocks(width, _BLOCK)
+        launch(_drop, grid, x, y, dropout.noise, site, x.stride(0), width, ADD=onto is not None, BLOCK=_BLOCK)
         return y
     key, threshold = dropout.noise
     rows = _mix_plain(_mix_plain(_mix_plain(key) + dropout.site) + torch.arange(tokens, device=x.device))
     kept = _mix_plain(rows[:, None] + torch.arange(width, device=x.device)) >= threshold
-    return (x.float() * kept / (1 - threshold / _WORD)).to(x.dtype)
+    y = (x.float() * kept / (1 - threshold / _WORD)).to(x.dtype)
+    return y if onto is None else onto.add_(y)
 
 
 def _mix_plain(x: Tensor) -> Tensor:
@@ -58,7 +61,9 @@ def _mix(x: Tile) -> Tile:
 
 
 @kernel
-def _drop(x: Pointer, y: Pointer, noise: Pointer, site: Float, stride: Int, width: Int, BLOCK: tl.constexpr) -> None:
+def _drop(
+    x: Pointer, y: Pointer, noise: Pointer, site: Float, stride: Int, width: Int, ADD: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     key, threshold = tl.load(noise).to(tl.uint32), tl.load(noise + 1).to(tl.uint32)
@@ -66,4 +71,5 @@ def _drop(x: Pointer, y: Pointer, noise: Pointer, site: Float, stride: Int, widt
     kept = _mix(of_row + columns.to(tl.uint32)) >= threshold
     scale = 1 / (1 - threshold.to(tl.float32) / 4294967296.0)
     values = tl.load(x + row * stride + columns, columns < width).to(tl.float32)
-    tl.store(y + row * width + columns, tl.where(kept, values * scale, 0.0), columns < width)
+    earlier = tl.load(y + row * width + columns, columns < width) if ADD else 0.0
+    tl.store(y + row * width + columns, earlier + tl.where(kept, values * scale, 0.0), columns < width)

@@ -19,7 +19,6 @@ from torch import Tensor
 from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, hopper, kernel, launch, power_of_two, tl
 from strop.kernels.room import roomy
 
-_NO_WINDOW = 2**30
 # By head size: a program's own tokens, the tokens it visits at a time, warps and stages; for out, dq and (dk, dv).
 _HOPPER_TILES = {
     64: ((64, 64, 4, 2), (64, 32, 4, 3), (64, 64, 4, 3)),
@@ -32,20 +31,21 @@ _SMALL_TILES = {
     256: ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 8, 1)),
 }
 LARGEST_HEAD = max(_SMALL_TILES)
+_Reach = tuple[int, float]  # the window, and the scale for powers of two
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, window: int | None) -> Tensor:
-    return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), starts, ends, window or _NO_WINDOW)
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, window: int, scale: float) -> Tensor:
+    return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), starts, ends, (window, scale / math.log(2)))
 
 
 class _Flash(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, window: int) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, reach: _Reach) -> Tensor:
         tokens, heads, size = q.shape
         out, log_sums = roomy(q, heads * size), q.new_empty(heads, tokens, dtype=torch.float32)
-        _launch(_forward, 0, heads, window, q, k, v, starts, log_sums, out, out.stride(0))
+        _launch(_forward, 0, heads, reach, q, k, v, starts, log_sums, out, out.stride(0))
         ctx.save_for_backward(q, k, v, starts, ends, log_sums, out)
-        ctx.window = window
+        ctx.reach = reach
         return out
 
     @staticmethod
@@ -53,17 +53,17 @@ class _Flash(torch.autograd.Function):
         q, k, v, starts, ends, log_sums, out = ctx.saved_tensors
         do = do.contiguous()
         dq, dk, dv, row_sums = (torch.empty_like(x) for x in (q, k, v, log_sums))
-        _launch(_queries, 1, q.shape[1], ctx.window, q, k, v, starts, log_sums, out, out.stride(0), do, row_sums, dq)
-        _launch(_keys, 2, k.shape[1], ctx.window, q, k, v, ends, log_sums, do, row_sums, dk, dv)
+        _launch(_queries, 1, q.shape[1], ctx.reach, q, k, v, starts, log_sums, out, out.stride(0), do, row_sums, dq)
+        _launch(_keys, 2, k.shape[1], ctx.reach, q, k, v, ends, log_sums, do, row_sums, dk, dv)
         return dq, dk, dv, None, None, None
 
 
-def _launch(function: Any, which: int, heads: int, window: int, q: Tensor, k: Tensor, *arguments: Any) -> None:
+def _launch(function: Any, which: int, heads: int, reach: _Reach, q: Tensor, k: Tensor, *arguments: Any) -> None:
     tokens, queries, size = q.shape
     padded = max(power_of_two(size), 16)
     own, step, warps, stages = (_HOPPER_TILES if hopper() else _SMALL_TILES)[max(padded, 64)][which]
     launch(
-        function, (heads, blocks(tokens, own)), q, k, *arguments, tokens, window, size**-0.5 / math.log(2),
+        function, (heads, blocks(tokens, own)), q, k, *arguments, tokens, *reach,
         QUERIES=queries, KEYS=k.shape[1], SIZE=size, PADDED=padded, OWN=own, STEP=step,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip

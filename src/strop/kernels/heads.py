@@ -1,6 +1,6 @@
 """From the joined projection to queries, keys and values: an optional RMS norm of each head, then its rotation.
 
-    [y1, y2] = [n1 * cos - n2 * sin, n2 * cos + n1 * sin]          n1, n2: the halves of the normed head
+    [y1, y2] = [n1 * cos - n2 * sin, n2 * cos + n1 * sin]          n1, n2: the halves of the part of a head that turns
 
 The backward pass rotates the other way, then goes through the norm as in norm.py.
 """
@@ -20,107 +20,114 @@ from strop.kernels.room import roomy
 
 @dataclass(frozen=True)
 class Heads:
-    queries: int
-    keys: int
-    size: int
-    norms: Tensor | None  # [2, size]: the queries' weight and the keys'
-    eps: float
+    """One kind of head. The kinds cover the joined projection; two may read the same heads."""
+
+    first: int  # where it starts there, counted in heads
+    count: int
+    norm: Tensor | None = None
+    turned: bool = False
+    step: int = 1  # 2 where it alternates with another kind
 
 
-def split_heads(joined: Tensor, heads: Heads, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v, each [tokens, heads, size]. `rotation` is fp32 [tokens, size]: cosines, then sines."""
+def split_heads(joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: Tensor, eps: float) -> list[Tensor]:
+    """[tokens, count, size] for each kind. `rotation` is fp32, as wide as the part that turns: cosines, then sines."""
     if tuned():
-        return _SplitHeads.apply(joined, heads, rotation)
-    q, k, v = joined.unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], dim=1)
-    if heads.norms is not None:
-        q, k = norm_plain(q, heads.norms[0], heads.eps), norm_plain(k, heads.norms[1], heads.eps)
+        return list(_SplitHeads.apply(joined, kinds, size, rotation, eps))
     cos, sin = rotation.to(joined.dtype)[:, None].chunk(2, dim=2)
-
-    def rotate(x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
-
-    return rotate(q), rotate(k), v
+    results = []
+    for kind in kinds:
+        x = joined.unflatten(1, (-1, size))[:, kind.first :: kind.step][:, : kind.count]
+        if kind.norm is not None:
+            x = norm_plain(x, kind.norm, eps)
+        if kind.turned:
+            x1, x2, rest = x.tensor_split([cos.shape[2], rotation.shape[1]], dim=2)
+            x = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=2)
+        results.append(x)
+    return results
 
 
 class _SplitHeads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, joined: Tensor, heads: Heads, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (joined.new_empty(len(joined), n, heads.size) for n in (heads.queries, heads.keys, heads.keys))
-        _launch(joined, None, q, k, v, heads, rotation)
-        # Only the norm needs its input again.
-        ctx.save_for_backward(None if heads.norms is None else joined, rotation)
-        ctx.heads = heads
-        return q, k, v
+    def forward(
+        ctx: Any, joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: Tensor, eps: float
+    ) -> tuple[Tensor, ...]:
+        results = tuple(joined.new_empty(len(joined), kind.count, size) for kind in kinds)
+        for kind, heads in zip(kinds, results, strict=True):
+            _launch(joined, None, heads, kind, rotation, eps, False)
+        # Only a norm needs its input again.
+        ctx.save_for_backward(joined if any(kind.norm is not None for kind in kinds) else None, rotation)
+        ctx.kinds, ctx.width, ctx.eps = kinds, joined.shape[1], eps
+        return results
 
     @staticmethod
-    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         joined, rotation = ctx.saved_tensors
-        out = roomy(dq, (ctx.heads.queries + 2 * ctx.heads.keys) * ctx.heads.size)
-        _launch(joined, out, dq.contiguous(), dk.contiguous(), dv.contiguous(), ctx.heads, rotation)
-        return out, None, None
+        out, written = roomy(gradients[0], ctx.width), set()
+        for kind, heads in zip(ctx.kinds, gradients, strict=True):
+            source = None if kind.norm is None else joined
+            _launch(source, out, heads.contiguous(), kind, rotation, ctx.eps, kind.first in written)
+            written.add(kind.first)
+        return out, None, None, None, None
 
 
 def _launch(
-    joined: Tensor | None, gradient: Tensor | None, q: Tensor, k: Tensor, v: Tensor, heads: Heads, rotation: Tensor
+    joined: Tensor | None, gradient: Tensor | None, heads: Tensor, kind: Heads, rotation: Tensor, eps: float, add: bool
 ) -> None:
-    half = power_of_two(heads.size // 2)
-    tile = min(power_of_two(heads.keys), max(1024 // half, 1))
+    tokens, count, size = heads.shape
+    half = power_of_two(size // 2)
+    tile = max(1024 // half, 1)
     launch(
-        _heads, (len(q) * (blocks(heads.queries, tile) + 2 * blocks(heads.keys, tile)),),
-        joined, gradient, q, k, v, heads.norms, rotation, 0 if gradient is None else gradient.stride(0), heads.eps,
-        QUERIES=heads.queries, KEYS=heads.keys, SIZE=heads.size, TILE=tile, HALF=half,
-        num_warps=max(tile * half // 256, 1),
+        _heads, (blocks(tokens * count, tile),), joined, gradient, heads, kind.norm, rotation if kind.turned else None,
+        tokens, kind.first * size, *(0 if x is None else x.stride(0) for x in (joined, gradient)), eps,
+        COUNT=count, STEP=kind.step, SIZE=size, PAIRS=rotation.shape[1] // 2, ADD=add, TILE=tile, HALF=half,
     )  # fmt: skip
 
 
 @kernel
 def _heads(
-    joined: Pointer, gradient: Pointer, q: Pointer, k: Pointer, v: Pointer, norms: Pointer, rotation: Pointer,
-    gradient_stride: Int, eps: Float,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
+    joined: Pointer, gradient: Pointer, heads: Pointer, norm: Pointer, rotation: Pointer, tokens: Int, first: Int,
+    joined_stride: Int, gradient_stride: Int, eps: Float, COUNT: tl.constexpr, STEP: tl.constexpr, SIZE: tl.constexpr,
+    PAIRS: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Forward: from `joined` to q, k and v. Given `gradient`, backward: from their gradients to that."""
-    q_tiles: tl.constexpr = (QUERIES + TILE - 1) // TILE
-    k_tiles: tl.constexpr = (KEYS + TILE - 1) // TILE
-    row = (tl.program_id(0) // (q_tiles + 2 * k_tiles)).to(tl.int64)
-    tile = tl.program_id(0) % (q_tiles + 2 * k_tiles)
-    part = (tile >= q_tiles).to(tl.int32) + (tile >= q_tiles + k_tiles).to(tl.int32)  # 0, 1, 2: q, k, v
-    count = tl.where(part == 0, QUERIES, KEYS)
-    heads = tl.where(part == 0, tile, (tile - q_tiles) % k_tiles) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.arange(0, HALF)[None, :]
-    in_head = columns < SIZE // 2
-    inside = (heads < count) & in_head
-    in_joined = (tl.where(part == 0, 0, QUERIES + (part - 1) * KEYS) + heads) * SIZE + columns
-    own = tl.where(part == 0, q, tl.where(part == 1, k, v)) + (row * count + heads) * SIZE + columns
+    """Forward: from `joined` to `heads`. Given `gradient`, backward: from the heads' gradient to that."""
+    index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    row, own = (index // COUNT).to(tl.int64), heads + index.to(tl.int64) * SIZE
+    in_joined = first + index % COUNT * (STEP * SIZE)
+    # A head as pairs: those that turn, then the rest paired up to no effect.
+    pair = tl.arange(0, HALF)[None, :]
+    one, two = tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(pair < PAIRS, pair + PAIRS, pair + SIZE // 2)
+    inside = (row < tokens) & (pair < SIZE // 2)
 
     if joined is not None:
-        source = joined + row * (QUERIES + 2 * KEYS) * SIZE + in_joined
-        x1 = tl.load(source, inside, 0.0).to(tl.float32)
-        x2 = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+        x1 = tl.load(joined + row * joined_stride + in_joined + one, inside, 0.0).to(tl.float32)
+        x2 = tl.load(joined + row * joined_stride + in_joined + two, inside, 0.0).to(tl.float32)
     if gradient is not None:
-        d1 = tl.load(own, inside, 0.0).to(tl.float32)
-        d2 = tl.load(own + SIZE // 2, inside, 0.0).to(tl.float32)
-    # Values pass through: no turn, a weight of one, and no norm.
-    turned = (heads < tl.where(part < 2, count, 0)) & in_head
-    cos = tl.load(rotation + row * SIZE + heads * 0 + columns, turned, 1.0)
-    sin = tl.load(rotation + row * SIZE + SIZE // 2 + heads * 0 + columns, turned, 0.0)
-    if norms is not None:
-        w1 = tl.load(norms + part * SIZE + heads * 0 + columns, turned, 1.0).to(tl.float32)
-        w2 = tl.load(norms + part * SIZE + SIZE // 2 + heads * 0 + columns, turned, 1.0).to(tl.float32)
-        inverse = tl.where(part < 2, tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps), 1.0)
+        g1, g2 = tl.load(own + one, inside, 0.0).to(tl.float32), tl.load(own + two, inside, 0.0).to(tl.float32)
+    if rotation is not None:
+        cos = tl.load(rotation + row * (2 * PAIRS) + pair, inside & (pair < PAIRS), 1.0)
+        sin = tl.load(rotation + row * (2 * PAIRS) + PAIRS + pair, inside & (pair < PAIRS), 0.0)
+    if norm is not None:
+        w1 = tl.load(norm + index * 0 + one, inside, 0.0).to(tl.float32)
+        w2 = tl.load(norm + index * 0 + two, inside, 0.0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
         x1, x2 = x1 * inverse, x2 * inverse
 
     if gradient is None:
-        if norms is not None:
+        if norm is not None:
             x1, x2 = x1 * w1, x2 * w2
-        tl.store(own, x1 * cos - x2 * sin, inside)
-        tl.store(own + SIZE // 2, x2 * cos + x1 * sin, inside)
+        if rotation is not None:
+            x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
+        tl.store(own + one, x1, inside)
+        tl.store(own + two, x2, inside)
     else:
-        g1, g2 = d1 * cos + d2 * sin, d2 * cos - d1 * sin
-        if norms is not None:
+        if rotation is not None:
+            g1, g2 = g1 * cos + g2 * sin, g2 * cos - g1 * sin
+        if norm is not None:
             g1, g2 = g1 * w1, g2 * w2
-            along = tl.where(part < 2, tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE, 0.0)
+            along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
             g1, g2 = (g1 - x1 * along) * inverse, (g2 - x2 * along) * inverse
-        tl.store(gradient + row * gradient_stride + in_joined, g1, inside)
-        tl.store(gradient + row * gradient_stride + in_joined + SIZE // 2, g2, inside)
+        out = gradient + row * gradient_stride + in_joined
+        if ADD:
+            g1, g2 = g1 + tl.load(out + one, inside), g2 + tl.load(out + two, inside)
+        tl.store(out + one, g1, inside)
+        tl.store(out + two, g2, inside)

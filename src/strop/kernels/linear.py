@@ -32,7 +32,7 @@ def margin_for(ranks: int) -> int:
 
 def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool = True) -> Tensor:
     """Unless the output is `read`, it is left empty, and only the backward pass is prepared."""
-    if read and adapter and weight.margin and not adapter.dropout and tuned():
+    if read and adapter and weight.margin and tuned():
         return _Folded.apply(x, adapter.a, weight, bias, adapter)
     # Passing `a` tells autograd that the backward pass is wanted, even where x needs no gradient.
     return _Plain.apply(x, adapter and adapter.a, weight, bias, adapter, read)
@@ -70,7 +70,7 @@ class _Plain(torch.autograd.Function):
                 adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
             adapter.a.grad.add_(du.T @ _dropped(x, adapter))
             if dx is not None:
-                dx = dx.add_(drop(du @ a, adapter.dropout)) if adapter.dropout else dx.addmm_(du, a)
+                dx = drop(du @ a, adapter.dropout, onto=dx) if adapter.dropout else dx.addmm_(du, a)
         return dx, None, None, None, None, None
 
 
@@ -84,7 +84,7 @@ class _Folded(torch.autograd.Function):
         frame, margin = weight.framed(), weight.margin
         place(adapter, frame, margin)
         whole, u = _beside(x, margin)
-        torch.mm(x, frame[-margin:, :-margin].T, out=u)
+        torch.mm(_dropped(x, adapter), frame[-margin:, :-margin].T, out=u)
         ctx.weight, ctx.adapter = weight, adapter
         ctx.save_for_backward(x, u)
         return _joint_product(whole, x, u, frame[:-margin], bias)
@@ -101,8 +101,13 @@ class _Folded(torch.autograd.Function):
             accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, through)
         whole, du = _beside(dy, margin)
         du.copy_(sums)
-        accumulate(adapter.a.grad.T, x, du[:, : len(adapter.a)], 1.0)
-        dx = _joint_product(whole, dy, du, frame[:, :-margin].T, None) if ctx.needs_input_grad[0] else None
+        accumulate(adapter.a.grad.T, _dropped(x, adapter), du[:, : len(adapter.a)], 1.0)
+        if not ctx.needs_input_grad[0]:
+            dx = None
+        elif adapter.dropout:  # whose mask is on the adapter's share alone
+            dx = drop(du @ frame[-margin:, :-margin], adapter.dropout, onto=dy @ frame[:-margin, :-margin])
+        else:
+            dx = _joint_product(whole, dy, du, frame[:, :-margin].T, None)
         return dx, None, None, None, None
 
 

@@ -1,54 +1,76 @@
 """The residual sum and the RMS norm that follows it.
 
-    h = stream + update          n = h / sqrt(mean(h^2) + eps)          y = n * weight
+    h = (stream + update) * scale          y = norm(h) * weight          norm(x) = x / sqrt(mean(x^2) + eps)
 
-With g = dy * weight:
+Gemma has the scale, and norms the update before it is added. Through a norm, with n = norm(x) and g = dy * weight:
 
-    d stream = d update = dh + (g - n * mean(g * n)) / sqrt(mean(h^2) + eps)
+    dx = (g - n * mean(g * n)) / sqrt(mean(x^2) + eps)
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from strop.kernels.launch import Float, Int, Pointer, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.launch import Float, Int, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
 from strop.kernels.room import roomy
 
 
-def add_norm(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The new residual stream, and its norm."""
+@dataclass(frozen=True)
+class Update:
+    """What a block adds to the residual stream. The norm that comes next adds it in passing."""
+
+    values: Tensor
+    norm: Tensor | None = None
+    scale: Tensor | None = None  # one value
+
+
+def add_norm(stream: Tensor, update: Update | None, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """The new residual stream, and its norm; with no `weight`, the stream twice."""
     if tuned():
-        return _AddNorm.apply(stream, update, weight, eps)
-    stream = stream if update is None else stream + update
-    return stream, norm_plain(stream, weight, eps)
+        parts = (update.values, update.norm, update.scale) if update else (None, None, None)
+        return _AddNorm.apply(stream, *parts, weight, eps)
+    if update:
+        stream = stream + (update.values if update.norm is None else norm_plain(update.values, update.norm, eps))
+        stream = stream if update.scale is None else stream * update.scale
+    return stream, stream if weight is None else norm_plain(stream, weight, eps)
 
 
 def norm_plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+    return torch.nn.functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, stream: Tensor, update: Tensor | None, update_norm: Tensor | None, scale: Tensor | None,
+        weight: Tensor | None, eps: float,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         tokens, width = stream.shape
         h, y = stream if update is None else torch.empty_like(stream), roomy(stream, width)
-        launch(_forward, (tokens,), stream, update, weight, h, y, y.stride(0), eps, **_shape(width))
-        ctx.save_for_backward(h, weight)
+        launch(_forward, (tokens,), stream, update, update_norm, scale, weight, h, y, y.stride(0), eps, **_shape(width))
+        inputs = None if weight is None else h, None if update_norm is None else update
+        ctx.save_for_backward(*inputs, update_norm, scale, weight)
         ctx.eps = eps
         ctx.set_materialize_grads(False)
         return h, y
 
     @staticmethod
-    def backward(ctx: Any, dh: Tensor | None, dy: Tensor) -> tuple[Tensor | None, ...]:
-        h, weight = ctx.saved_tensors
-        tokens, width = h.shape
-        out = roomy(h, width)
-        strides = 0 if dh is None else dh.stride(0), dy.stride(0), out.stride(0)
-        launch(_backward, (tokens,), h, weight, dh, dy, out, *strides, ctx.eps, **_shape(width))
-        return out, out if ctx.needs_input_grad[1] else None, None, None
+    def backward(ctx: Any, dh: Tensor | None, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        h, update, update_norm, scale, weight = ctx.saved_tensors
+        given = next(x for x in (dh, dy) if x is not None)
+        tokens, width = given.shape
+        d_stream = roomy(given, width)
+        d_update = d_stream if update is None else roomy(given, width)
+        strides = (0 if x is None else x.stride(0) for x in (dh, dy, d_stream))
+        launch(
+            _backward, (tokens,), h, update, update_norm, scale, weight, dh, dy, d_stream, d_update, *strides, ctx.eps,
+            **_shape(width),
+        )  # fmt: skip
+        return d_stream, d_update if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
 def _shape(width: int) -> dict[str, int]:
@@ -57,34 +79,57 @@ def _shape(width: int) -> dict[str, int]:
 
 
 @kernel
+def _normed(x: Tile, weight: Tile, eps: Float, WIDTH: tl.constexpr) -> Tile:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight.to(tl.float32)
+
+
+@kernel
+def _through_norm(dy: Tile, x: Tile, weight: Tile, eps: Float, WIDTH: tl.constexpr) -> Tile:
+    x, g = x.to(tl.float32), dy * weight.to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    return (g - x * (inverse * inverse * tl.sum(g * x) / WIDTH)) * inverse
+
+
+@kernel
 def _forward(
-    stream: Pointer, update: Pointer, weight: Pointer, h_out: Pointer, y_out: Pointer, y_stride: Int, eps: Float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    stream: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, h_out: Pointer,
+    y_out: Pointer, y_stride: Int, eps: Float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     h = tl.load(stream + row * WIDTH + columns, inside, 0.0)
     if update is not None:
-        h += tl.load(update + row * WIDTH + columns, inside, 0.0)
+        u = tl.load(update + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+        if update_norm is not None:
+            u = _normed(u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
+        h = ((h + u) * (1.0 if scale is None else tl.load(scale).to(tl.float32))).to(h.dtype)
         tl.store(h_out + row * WIDTH + columns, h, inside)
-    h = h.to(tl.float32)
-    y = h * tl.rsqrt(tl.sum(h * h) / WIDTH + eps) * tl.load(weight + columns, inside).to(tl.float32)
+    y = h if weight is None else _normed(h, tl.load(weight + columns, inside, 0.0), eps, WIDTH)
     tl.store(y_out + row * y_stride + columns, y, inside)
 
 
 @kernel
 def _backward(
-    h_in: Pointer, weight: Pointer, dh: Pointer, dy: Pointer, out: Pointer,
-    dh_stride: Int, dy_stride: Int, out_stride: Int, eps: Float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    h_in: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, dh: Pointer, dy: Pointer,
+    d_stream: Pointer, d_update: Pointer, dh_stride: Int, dy_stride: Int, out_stride: Int, eps: Float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    h = tl.load(h_in + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    g = tl.load(dy + row * dy_stride + columns, inside, 0.0).to(tl.float32)
-    through = 0.0 if dh is None else tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
-    g *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(h * h) / WIDTH + eps)
-    n = h * inverse
-    tl.store(out + row * out_stride + columns, through + (g - n * (tl.sum(g * n) / WIDTH)) * inverse, inside)
+    total = 0.0 if dh is None else tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
+    if dy is not None:
+        g = tl.load(dy + row * dy_stride + columns, inside, 0.0).to(tl.float32)
+        if weight is not None:
+            h = tl.load(h_in + row * WIDTH + columns, inside, 0.0)
+            g = _through_norm(g, h, tl.load(weight + columns, inside, 0.0), eps, WIDTH)
+        total += g
+    if scale is not None:
+        total *= tl.load(scale).to(tl.float32)
+    tl.store(d_stream + row * out_stride + columns, total, inside)
+    if update is not None:
+        u = tl.load(update + row * WIDTH + columns, inside, 0.0)
+        du = _through_norm(total, u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
+        tl.store(d_update + row * out_stride + columns, du, inside)

@@ -11,7 +11,7 @@ from strop.job import Job, UserError
 from strop.job.errors import suggestion
 from strop.kernels.adapter import Adapter
 from strop.kernels.dropout import Dropout, noise_for
-from strop.models.families import Joined
+from strop.models.shape import Joined
 
 _GROUPS = {"attn": (".self_attn.",), "attn+mlp": (".self_attn.", ".mlp."), "all": ("",)}
 

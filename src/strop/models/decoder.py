@@ -1,5 +1,6 @@
 """The native decoder. It works on one flat stream of tokens, [tokens, width], with no padding between documents."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from strop.kernels.adapter import Adapter
-from strop.kernels.attention import Layout, attend
+from strop.kernels.attention import Layout
 from strop.kernels.frozen import Frozen
 from strop.kernels.gate import gate
-from strop.kernels.heads import Heads, split_heads
 from strop.kernels.linear import linear
-from strop.kernels.norm import add_norm
+from strop.kernels.loss import Head
+from strop.kernels.norm import Update, add_norm
+from strop.models.embeddings import Embeddings
+from strop.models.mixers import Attention, Context, DeltaNet
 from strop.models.recompute import Recomputation
 
 
@@ -28,59 +31,68 @@ class Linear:
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    mlp_norm: Tensor
     eps: float
-    heads: Heads
-    window: int | None
-    qkv: Linear
-    out: Linear
+    gelu: bool
+    mixer_norm: Tensor
+    mix_in: Linear
+    mixer: Attention | DeltaNet
+    mix_out: Linear
+    mlp_norm: Tensor
     gate_up: Linear
     down: Linear
+    # The rest are Gemma's.
+    mixer_update_norm: Tensor | None = None
+    mlp_update_norm: Tensor | None = None
+    scale: Tensor | None = None
+    borrows: int | None = None
+    per_layer_in: Linear | None = None
+    per_layer_out: Linear | None = None
+    per_layer_update_norm: Tensor | None = None
 
     def __call__(
-        self, stream: Tensor, update: Tensor | None, layout: Layout, rotation: Tensor, read: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The residual stream and the update still to be added to it, which the next norm does in passing."""
-        stream, x = add_norm(stream, update, self.attention_norm, self.eps)
-        x = attend(*split_heads(self.qkv(x), self.heads, rotation), layout, self.window)
-        stream, x = add_norm(stream, self.out(x), self.mlp_norm, self.eps)
-        return stream, self.down(gate(self.gate_up(x)), read)
+        self, context: Context, stream: Tensor, update: Update | None, extras: Sequence[Tensor], read: bool = True
+    ) -> tuple[Tensor, Update, list[Tensor]]:
+        """The residual stream, the update that the next norm adds to it, and any keys and values lent.
+
+        `extras` are any keys and values borrowed, then any embedding of this layer's own.
+        """
+        stream, x = add_norm(stream, update, self.mixer_norm, self.eps)
+        x, *lent = self.mixer(self.mix_in(x), context, *(extras[:2] if self.borrows is not None else ()))
+        stream, x = add_norm(stream, Update(self.mix_out(x), self.mixer_update_norm), self.mlp_norm, self.eps)
+        x = self.down(gate(self.gate_up(x), self.gelu), read or self.mlp_update_norm is not None)
+        if not (self.per_layer_in and self.per_layer_out):
+            return stream, Update(x, self.mlp_update_norm, self.scale), lent
+        stream, x = add_norm(stream, Update(x, self.mlp_update_norm), None, self.eps)
+        x = torch.nn.functional.gelu(self.per_layer_in(x), approximate="tanh") * extras[-1]
+        return stream, Update(self.per_layer_out(x), self.per_layer_update_norm, self.scale), lent
+
+    def whole(self, context: Context, stream: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
+        """As one function from stream to stream, for recomputation."""
+        # The second run, the one with gradients on, is for the backward pass alone: nothing reads its last product.
+        stream, update, lent = self(context, stream, None, extras, read=not torch.is_grad_enabled())
+        return add_norm(stream, update, None, self.eps)[0], *lent
 
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: Tensor  # on the card or in host memory
+    embed: Embeddings
     layers: tuple[Layer, ...]
     final_norm: Tensor
     eps: float
-    head: Tensor
-    frequencies: Tensor
-    rope_factor: float
+    head: Head
     weight_bytes: int
 
-    def embed(self, ids: Tensor) -> Tensor:
-        """From ids in host memory to the first layer's input."""
-        if self.embedding.device == self.head.device:
-            return self.embedding[ids.to(self.head.device, non_blocking=True)]
-        rows = torch.empty(len(ids), self.embedding.shape[1], dtype=self.embedding.dtype, pin_memory=True)
-        return torch.index_select(self.embedding, 0, ids, out=rows).to(self.head.device, non_blocking=True)
-
-    def __call__(self, stream: Tensor, layout: Layout, recomputed: int = 0, offload: bool = False) -> Tensor:
+    def __call__(
+        self, embedded: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: bool = False
+    ) -> Tensor:
         """What the head reads. The first `recomputed` layers keep only their inputs; with `offload`, on the host."""
-        positions = torch.arange(len(stream), device=stream.device) - layout.starts
-        angles = positions[:, None] * self.frequencies
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_factor
-
-        recompute = Recomputation(offload)
-        for layer in self.layers[:recomputed]:
-            stream = recompute(partial(_whole, layer, layout, rotation), stream)
-        update = None
-        for layer in self.layers[recomputed:]:
-            stream, update = layer(stream, update, layout, rotation)
+        context, recompute = Context(layout), Recomputation(offload)
+        stream, update = embedded[0], None
+        lent: dict[int | None, list[Tensor]] = {None: []}
+        for index, layer in enumerate(self.layers):
+            extras = lent[layer.borrows] + [per_layer[:, index] for per_layer in embedded[1:]]
+            if index < recomputed:
+                stream, *lent[index] = recompute(partial(layer.whole, context), stream, *extras)
+            else:
+                stream, update, lent[index] = layer(context, stream, update, extras)
         return add_norm(stream, update, self.final_norm, self.eps)[1]
-
-
-def _whole(layer: Layer, layout: Layout, rotation: Tensor, stream: Tensor) -> Tensor:
-    # The second run, the one with gradients on, is for the backward pass alone: nothing reads its last product.
-    return torch.add(*layer(stream, None, layout, rotation, read=not torch.is_grad_enabled()))

@@ -1,20 +1,24 @@
 """From a checkpoint to the native decoder, tensor by tensor: a 4-bit load never holds the 16-bit model."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from strop.job import UserError
 from strop.kernels.frozen import Dense, FourBit, Frozen
-from strop.kernels.heads import Heads
 from strop.kernels.linear import margin_for
+from strop.kernels.loss import Head
 from strop.models import rope
 from strop.models.adapters import Adapters
 from strop.models.checkpoint import Tensors
 from strop.models.decoder import Decoder, Layer, Linear
-from strop.models.families import EMBEDDING, FINAL_NORM, HEAD, Architecture, Joined
+from strop.models.embeddings import Embeddings
 from strop.models.formats import pack
+from strop.models.mixers import Attention, DeltaNet, Rope
+from strop.models.shape import HEAD, Architecture, AttentionShape, DeltaShape, Joined
 
 
 @dataclass(frozen=True)
@@ -28,59 +32,86 @@ class Storage:
     embedding_on_host: bool = False
 
 
-def load(architecture: Architecture, tensors: Tensors, adapters: Adapters, storage: Storage) -> Decoder:
+def load(model: Architecture, tensors: Tensors, adapters: Adapters, storage: Storage) -> Decoder:
+    ends = checked_ends(model, tensors)
+    reader = _Reader(model, tensors, adapters, storage)
+    layers = tuple(reader.layer(index) for index in range(model.layers))
+    head = reader.tensor(ends[-1])
+    outer: dict[str, Any] = {
+        part: reader.table(key) if part == "table" else reader.part(part, key)
+        for part, (key, _) in model.outer_tensors().items()
+        if part not in ("embedding", "head")
+    }
+    final_norm, embedding = outer.pop("final_norm"), head if len(ends) == 1 else reader.table(ends[0])
+    embed = Embeddings(storage.device, embedding, model.embedding_scale, eps=model.eps, **outer)
+    return Decoder(embed, layers, final_norm, model.eps, Head(head, cap=model.logit_cap), reader.nbytes)
+
+
+def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
+    """Account for every tensor, and give the keys of the embedding and the head: one, if they are one."""
     # A tied checkpoint holds the shared matrix under either name. If it holds two that differ, transformers uses both.
-    stored = [key for key in (EMBEDDING, HEAD) if key in tensors.shapes] if architecture.tied else [EMBEDDING, HEAD]
-    if architecture.tied and len(stored) == 2 and torch.equal(tensors[EMBEDDING], tensors[HEAD]):
-        stored.pop()
-    shapes = architecture.shapes()
-    shapes |= dict.fromkeys(stored or [EMBEDDING], shapes.pop(EMBEDDING))
+    ends = [key for key in (model.embedding, HEAD) if key in tensors.shapes or not model.tied] or [model.embedding]
+    if model.tied and len(ends) == 2 and torch.equal(tensors[model.embedding], tensors[HEAD]):
+        ends.pop()
+    shapes = model.shapes()
+    shapes |= dict.fromkeys(ends, shapes.pop(model.embedding))
     tensors.require(shapes)
-    for key in sorted(tensors.shapes.keys() - shapes.keys() - {HEAD}):
-        if key.startswith("model.layers.") and not key.endswith("rotary_emb.inv_freq"):
+    borrowing = [str(i) for i, block in enumerate(model.blocks) if getattr(block.mixer, "borrows", None) is not None]
+    unused = rf"rotary_emb\.inv_freq$|layers\.({'|'.join(borrowing)})\.self_attn\.[kv]_"
+    for key in sorted(tensors.shapes.keys() - shapes.keys()):
+        if key.startswith(f"{model.prefix}layers.") and not re.search(unused, key):
             raise UserError(
                 f"{tensors.name} holds {key}, for which its config.json has no place. "
                 "Use the config that was saved with these weights."
             )
-
-    reader = _Reader(tensors, adapters, storage)
-    layers = tuple(reader.layer(architecture, index) for index in range(architecture.layers))
-    head = reader.tensor(stored[-1])
-    if len(stored) == 1:
-        embedding = head
-    else:
-        embedding = tensors[EMBEDDING].to(storage.dtype) if storage.embedding_on_host else reader.tensor(EMBEDDING)
-    final_norm = reader.tensor(FINAL_NORM)
-    frequencies, factor = rope.frequencies(architecture.rope, architecture.head_size)
-    frequencies = frequencies.to(storage.device)
-    return Decoder(embedding, layers, final_norm, architecture.eps, head, frequencies, factor, reader.nbytes)
+    return ends
 
 
 @dataclass
 class _Reader:
+    model: Architecture
     tensors: Tensors
     adapters: Adapters
     storage: Storage
     nbytes: int = 0
+    ropes: dict[str, Rope] = field(default_factory=dict)
 
-    def tensor(self, *keys: str) -> Tensor:
-        """The tensors of `keys`, end to end."""
-        parts = [self.tensors[key].to(self.storage.device, self.storage.dtype) for key in keys]
-        self.nbytes += sum(part.nbytes for part in parts)
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def tensor(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self.tensors[key].to(self.storage.device, dtype or self.storage.dtype)
+        self.nbytes += tensor.nbytes
+        return tensor
 
-    def layer(self, architecture: Architecture, index: int) -> Layer:
-        a = architecture
-        attention_norm, mlp_norm, *of_heads = a.norms(index)
-        heads = Heads(
-            a.heads, a.key_heads, a.head_size, self.tensor(*of_heads).view(2, -1) if of_heads else None, a.eps
-        )
-        linears = {name: self.linear(joined) for name, joined in a.linears(index).items()}
-        return Layer(self.tensor(attention_norm), self.tensor(mlp_norm), a.eps, heads, a.windows[index], **linears)
+    def table(self, key: str) -> Tensor:
+        return self.tensors[key].to(self.storage.dtype) if self.storage.embedding_on_host else self.tensor(key)
+
+    def part(self, part: str, key: str) -> Tensor:
+        if part.endswith("_norm") and self.model.norm_offset:
+            return self.tensor(key, torch.float32) + self.model.norm_offset  # 16 bits would round the sum
+        return self.tensor(key, torch.float32 if part in ("log_rate", "step_bias") else None)
+
+    def layer(self, index: int) -> Layer:
+        model, shape = self.model, self.model.blocks[index].mixer
+        parts: dict[str, Any] = {part: self.part(part, key) for part, (key, _) in model.tensors(index).items()}
+        own = {part: parts.pop(part) for part in shape.tensors("")}
+        if isinstance(shape, DeltaShape):
+            taps, rate = own.pop("taps")[:, 0].T.contiguous(), own.pop("log_rate").exp()
+            parts["mixer"] = DeltaNet(shape, model.eps, taps, rate, **own)
+        else:
+            if shape.value_norm:
+                own["v_norm"] = torch.ones_like(own["q_norm"])
+            lends = any(other.borrows == index for other in model.attentions)
+            parts |= {"mixer": Attention(shape, self.rope(shape), model.eps, lends, **own), "borrows": shape.borrows}
+        parts |= {part: self.linear(joined) for part, joined in model.linears(index).items()}
+        return Layer(model.eps, model.gelu, **parts)
+
+    def rope(self, shape: AttentionShape) -> Rope:
+        """One for all the layers that turn alike, so that a pass works out its angles once."""
+        frequencies, factor = rope.frequencies(shape.rope, shape.size)
+        return self.ropes.setdefault(f"{shape.rope} {shape.size}", Rope(frequencies.to(self.storage.device), factor))
 
     def linear(self, joined: Joined) -> Linear:
         storage, adapter = self.storage, self.adapters.of(joined)
-        margin = margin_for(len(adapter.a)) if storage.fold and adapter and not adapter.dropout else 0
+        margin = margin_for(len(adapter.a)) if storage.fold and adapter else 0
         parts = (self.tensors[f"{name}.weight"].to(storage.device) for name in joined.outputs)
         weight: Frozen
         if storage.weights == "bf16":
@@ -92,6 +123,5 @@ class _Reader:
         else:
             weight = FourBit(tuple(pack(part, storage.weights) for part in parts), storage.dtype, margin)
         self.nbytes += weight.nbytes
-        return Linear(
-            weight, self.tensor(*(f"{name}.bias" for name in joined.outputs)) if joined.bias else None, adapter
-        )
+        bias = torch.cat([self.tensor(f"{name}.bias") for name in joined.outputs]) if joined.bias else None
+        return Linear(weight, bias, adapter)

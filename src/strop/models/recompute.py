@@ -3,12 +3,14 @@
 torch.utils.checkpoint does the same, but takes seconds to import and cannot prefetch from host memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_Layer = Callable[..., tuple[Tensor, ...]]
 
 
 class Recomputation:
@@ -18,53 +20,52 @@ class Recomputation:
         self.offload = offload
         self.latest: _Parked | None = None
 
-    def __call__(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def __call__(self, layer: _Layer, stream: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         if not torch.is_grad_enabled():
-            return layer(x)
-        # The adapters inside need the backward pass even if x does not.
-        wanted = x.new_empty(0).requires_grad_()
-        if self.offload and x.is_cuda:
-            self.latest = _Parked(x.detach(), self.latest)
-        y = _Recomputed.apply(x, wanted, layer, self.latest)
+            return layer(stream, *others)
+        if self.offload and stream.is_cuda:
+            self.latest = _Parked(stream.detach(), self.latest)
+        # The adapters inside need the backward pass even if no input does.
+        outputs = _Recomputed.apply(layer, self.latest, stream.new_empty(0).requires_grad_(), stream, *others)
         if self.latest:
-            _wait_for_copies()  # before x's memory is given to anything else
-        return y
+            _wait_for_copies()  # before the stream's memory is given to anything else
+        return outputs
 
 
-def backward(y: Tensor, dy: Tensor) -> None:
-    """`y.backward(dy)`, on this thread, whose choice of kernels is the one that counts."""
+def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """`torch.autograd.backward`, on this thread, whose choice of kernels is the one that counts."""
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        _Seed.apply(y, dy).backward()
+        if (seed := _Seed.apply(gradients, *outputs)).requires_grad:
+            seed.backward()
 
 
 class _Seed(torch.autograd.Function):
-    """A scalar whose gradient is dy. Given dy itself, `backward` imports sympy to compare shapes: half a second."""
+    """A scalar with the given gradients. Handed them itself, autograd imports sympy to compare shapes: half a second."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, dy: Tensor) -> Tensor:
-        ctx.dy = dy
-        return y.new_empty(())
+    def forward(ctx: Any, gradients: Sequence[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return outputs[0].new_empty(())
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.__dict__.pop("dy"), None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.__dict__.pop("gradients")
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor, layer: Callable[[Tensor], Tensor], parked: "_Parked | None") -> Tensor:
+    def forward(ctx: Any, layer: _Layer, parked: "_Parked | None", _: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.layer, ctx.parked = layer, parked
-        ctx.save_for_backward(None if parked else x)
-        return layer(x)
+        ctx.save_for_backward(*inputs[bool(parked) :])
+        return layer(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x = ctx.parked.take() if ctx.parked else ctx.saved_tensors[0].detach()
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [ctx.parked.take(), *ctx.saved_tensors] if ctx.parked else ctx.saved_tensors
+        inputs = [x.detach().requires_grad_(wanted) for x, wanted in zip(saved, ctx.needs_input_grad[3:], strict=True)]
         with torch.enable_grad():
-            y = ctx.layer(x.requires_grad_(ctx.needs_input_grad[0]))
-        if y.requires_grad:
-            backward(y, dy)
-        return x.grad, None, None, None
+            backward(ctx.layer(*inputs), gradients)
+        return None, None, None, *(x.grad for x in inputs)
 
 
 class _Parked:

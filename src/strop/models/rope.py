@@ -12,6 +12,8 @@ Settings = Mapping[str, Any]
 
 def frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
     """The angle per position of each pair, and the factor on the cosines and sines."""
+    if rope["rope_type"] != "proportional":
+        size = int(size * rope.get("partial_rotary_factor", 1))
     base = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     return SCALINGS[rope["rope_type"]](base, rope)
 
@@ -44,11 +46,18 @@ def _yarn(base: Tensor, rope: Settings) -> tuple[Tensor, float]:
     return torch.lerp(base, base / factor, slowed), rope.get("attention_factor") or derived
 
 
+def _proportional(base: Tensor, rope: Settings) -> tuple[Tensor, float]:
+    """Only the fastest pairs turn, and as fast as they would if all did."""
+    turning = torch.arange(len(base)) < int(rope.get("partial_rotary_factor", 1) * len(base))
+    return base * turning / rope.get("factor", 1), 1.0
+
+
 SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
     "default": lambda base, rope: (base, 1.0),
     "linear": lambda base, rope: (base / rope["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
     # These two change with the length of the text. They are given here for documents up to `steady_until`.
     "dynamic": lambda base, rope: (base, 1.0),
     "longrope": lambda base, rope: (base / torch.tensor(rope["short_factor"]), _longrope_sharpness(rope)),

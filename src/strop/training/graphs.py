@@ -9,7 +9,10 @@ from torch import Tensor
 
 from strop.kernels.attention import Layout, attend
 from strop.models.decoder import Decoder
+from strop.models.mixers import Attention
 from strop.models.recompute import backward
+
+_Pair = tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]
 
 
 class Graphs:
@@ -21,46 +24,45 @@ class Graphs:
 
     def __init__(self, model: Decoder, most_tokens: int) -> None:
         self.model = model
-        self.embedded, self.hidden = model.head.new_zeros(2, most_tokens, model.head.shape[1])
-        self.bounds = [model.head.new_zeros(most_tokens, dtype=torch.int32) for _ in range(2)]
+        embedded = model.embed(torch.zeros(most_tokens, dtype=torch.int64))
+        self.hidden = torch.zeros_like(embedded[0])
+        self.inputs = [*(self.hidden.new_zeros(most_tokens, dtype=torch.int32) for _ in range(2)), *embedded]
         self.pool = torch.cuda.graph_pool_handle()
-        self.pairs: dict[tuple[int, str], tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
+        self.pairs: dict[tuple[int, str], _Pair] = {}
+        self._captured(most_tokens, "triton", ())
 
-    def forward(
-        self, embedded: Tensor, bounds: Sequence[Tensor], kernel: str, lengths: tuple[int, ...]
-    ) -> tuple[Tensor, Callable[[], None]]:
-        tokens = len(embedded)
-        for buffer, values in zip([self.embedded, *self.bounds], [embedded, *bounds], strict=True):
+    def forward(self, embedded: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Callable[[], None]]:
+        tokens = len(layout.starts)
+        for buffer, values in zip(self.inputs, [layout.starts, layout.ends, *embedded], strict=True):
             buffer[:tokens].copy_(values)
-        there, back = self.captured(tokens, kernel, lengths)
+        there, back = self._captured(tokens, layout.kernel, layout.lengths if layout.kernel == "cudnn" else ())
         there.replay()
         return self.hidden[:tokens], back.replay
 
-    def captured(
-        self, tokens: int, kernel: str, lengths: tuple[int, ...]
-    ) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]:
+    def _captured(self, tokens: int, kernel: str, lengths: tuple[int, ...]) -> _Pair:
         if (tokens, kernel) not in self.pairs:
-            layout = Layout(self.bounds[0][:tokens], self.bounds[1][:tokens], kernel, lengths)
-            there, back, hidden = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), self.hidden[:tokens].data
+            starts, ends, *embedded = (buffer[:tokens] for buffer in self.inputs)
+            layout, hidden = Layout(starts, ends, kernel, lengths), self.hidden[:tokens].data
+            there, back = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with on_capture_stream(), torch.enable_grad():
                 if kernel == "cudnn":
                     self._plan_attention(layout)
                 with self._recording(there):
-                    output = self.model(self.embedded[:tokens], layout)
+                    output = self.model(embedded, layout)
                     hidden.copy_(output.data)
                 with self._recording(back):
-                    backward(output, hidden)
+                    backward([output], [hidden])
             self.pairs[tokens, kernel] = there, back
         return self.pairs[tokens, kernel]
 
     def _plan_attention(self, layout: Layout) -> None:
-        """Let cuDNN set itself up for this shape, which a graph cannot record."""
-        heads = self.model.layers[0].heads
-        shapes = [(len(layout.starts), count, heads.size) for count in (heads.queries, heads.keys, heads.keys)]
-        q, k, v = (self.hidden.new_zeros(shape, requires_grad=True) for shape in shapes)
-        out = attend(q, k, v, layout, None)
-        backward(out, out.data)
-        del out
+        """Let cuDNN set itself up, which a graph cannot record."""
+        shape = next(layer.mixer.shape for layer in self.model.layers[::-1] if isinstance(layer.mixer, Attention))
+        counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
+        q, k, v = (self.hidden.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
+        out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)
+        backward([out], [out.data])
+        del q, k, v, out
         torch.cuda.empty_cache()
 
     @contextmanager

@@ -49,7 +49,9 @@ class Learner:
         self.card = this_card()
         self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype))  # type: ignore[arg-type]
         self.architecture = model = architecture(checkpoint.config, checkpoint.name)
-        if job.seq_len > (steady := rope.steady_until(model.rope)):
+        if job.seq_len > (
+            steady := min(map(rope.steady_until, (each.rope for each in model.attentions)), default=math.inf)
+        ):
             raise UserError(
                 f"{checkpoint.name} changes its rope scaling beyond {steady} tokens. Use --seq-len {steady} or less."
             )
@@ -159,8 +161,8 @@ class Learner:
                 )
             self._routes.pop(0)
             route = self._routes[0]
-            if route.offload != "none" and self.model.embedding is not self.model.head:
-                self.model = replace(self.model, embedding=self.model.embedding.cpu())
+            if route.offload != "none":
+                self.model = replace(self.model, embed=self.model.embed.on_host(self.model.head.weight))
             log.warning(
                 "Memory ran out. Going on with --micro-batch %d --recompute %d --offload %s.",
                 *(route.rows, route.recomputed, route.offload),

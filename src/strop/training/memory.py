@@ -1,8 +1,10 @@
 """How much memory a job takes on a route, from the model's shape alone."""
 
 from strop.job import Job
+from strop.kernels.flash import LARGEST_HEAD
+from strop.kernels.strips import MOST_SCORES
 from strop.models.adapters import trainable_parameters
-from strop.models.families import Architecture
+from strop.models.shape import Architecture, Block, DeltaShape
 from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
 
@@ -14,26 +16,37 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     size, tokens = DTYPES[job.dtype].itemsize, min(route.capacity, most_tokens)
     linears = list(model.all_linears())
     matrices = [joined.inputs * sum(joined.outputs.values()) for joined in linears]
-    weights = (model.parameters - sum(matrices)) * size
-    if route.offload != "none" and not model.tied:
-        weights -= model.vocabulary * model.width * size
+    weights = (model.parameters - sum(matrices) - model.looked_up * (route.offload != "none")) * size
     if job.weights == "bf16":
         weights += int(sum(matrices) * size * 1.03)  # with their margins
     else:
         weights += int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * (14 if route.eager else size)
 
-    # What a layer keeps for its backward pass: two streams and their norms, q, k, v, attention's output, and the MLP's.
-    q, kv = model.heads * model.head_size, model.key_heads * model.head_size
-    layer = 4 * model.width + (q + 2 * kv) * (1 + model.head_norms) + q + 3 * model.mlp_width + 512
-    if route.eager or route.attention == "plain":
-        layer = layer * 3 // 2
-    kept = (model.layers - route.recomputed) * layer
-    kept += model.width * (2 if route.offload == "all" else route.recomputed)
-    working = max(layer - kept, 0) + 2 * model.mlp_width + 6 * model.width
+    # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
+    layers = [_kept(job, model, block, route) for block in model.blocks]
+    kept = max(sum(layers[route.recomputed :]), *layers[: route.recomputed], 0)
+    kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
+    working = 2 * max(block.mlp_width for block in model.blocks) + 6 * model.width
+    wide = any(attention.size > LARGEST_HEAD for attention in model.attentions)
     return {
         "context": CONTEXT_BYTES,
         "weights": weights,
         "adapters": 16 * trainable_parameters(job, linears),  # fp32 values, gradients and Adam's two moments
-        "activations": int((kept + working) * tokens * size * 1.05),
+        "activations": int((kept + working) * tokens * size * 1.05) + wide * 8 * min(MOST_SCORES, 8 * tokens**2),
         "logits": min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager),
     }
+
+
+def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
+    """What a layer keeps for its backward pass, in values a token."""
+    mixer, plain = block.mixer, route.eager or route.attention == "plain"
+    q, keys = mixer.heads * mixer.size, mixer.key_heads * mixer.size
+    if isinstance(mixer, DeltaShape):
+        # Before and after the convolution; the gate, U, the output twice, T and P; and a state for each chunk.
+        mixing = 2 * mixer.channels + 5 * q + q * mixer.size // 64 + 24 * q * plain
+    else:
+        heads = q * (1 + mixer.gated) + 2 * keys * (mixer.borrows is None)
+        mixing = heads * (1 + mixer.norms) + q * (1 + mixer.gated)
+    streams = 4 + 2 * model.sandwich + 2 * bool(model.per_layer_width)
+    values = streams * model.width + mixing + 3 * block.mlp_width + 3 * model.per_layer_width + 7 * job.rank + 400
+    return values * 3 // 2 if plain else values

@@ -34,9 +34,8 @@ class Passes:
             self._run(_blank([2, 3]), 1.0)
         torch.cuda.empty_cache()
         if self.route.graphs:
-            self.graphs = Graphs(self.model, self.most_tokens)
             with form("triton"):
-                self.graphs.captured(self.most_tokens, "triton", ())
+                self.graphs = Graphs(self.model, self.most_tokens)
 
     def __call__(self, documents: Sequence[Document], factor: float | None) -> Tensor:
         """The pass's summed loss and right guesses. Given `factor`, adds that multiple of the loss's gradient."""
@@ -61,12 +60,11 @@ class Passes:
     def _forward(self, stream: Stream) -> tuple[Tensor, Callable[[], None]]:
         """The head's input, and what goes backward once that has been overwritten with its gradient."""
         embedded, bounds = self.model.embed(self._staged(stream.ids)), self._send(stream.bounds)
-        kernel = self._kernel(stream.lengths)
+        layout = Layout(bounds[0], bounds[1], self._kernel(stream.lengths), stream.lengths)
         if self.graphs:
-            return self.graphs.forward(embedded, bounds, kernel, stream.lengths if kernel == "cudnn" else ())
-        layout = Layout(bounds[0], bounds[1], kernel, stream.lengths)
+            return self.graphs.forward(embedded, layout)
         output = self.model(embedded, layout, self.route.recomputed, self.route.offload == "all")
-        return output.data, partial(backward, output, output.data)
+        return output.data, partial(backward, [output], [output.data])
 
     def _kernel(self, lengths: Sequence[int]) -> str:
         # cuDNN builds a plan for each shape, so it gets only those that come again and again.
@@ -83,11 +81,11 @@ class Passes:
 
     def _staged(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory() if self.model.head.is_cuda else tensor
+        return tensor.pin_memory() if self.model.head.weight.is_cuda else tensor
 
     def _send(self, array: np.ndarray) -> tuple[Tensor, ...]:
         # Row by row, so that each starts at an aligned address and Triton compiles for one case.
-        return tuple(self._staged(row).to(self.model.head.device, non_blocking=True) for row in array)
+        return tuple(self._staged(row).to(self.model.head.weight.device, non_blocking=True) for row in array)
 
 
 def _blank(lengths: Sequence[int]) -> list[Document]:

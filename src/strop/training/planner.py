@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import dropwhile
 
 from strop.job import Job, Plan, UserError
+from strop.kernels.delta_chunks import SIZES
 from strop.kernels.flash import LARGEST_HEAD
-from strop.models.families import Architecture
+from strop.models.shape import Architecture, DeltaShape
 from strop.training.card import Card
 from strop.training.memory import estimate
 from strop.training.route import Route
@@ -34,34 +35,38 @@ def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: i
 
 
 def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
-    eager, attention = _kernels(job, plan, model, card)
+    eager, attention = _kernels(job, plan, card)
+    capturable = attention != "plain" and all(
+        block.mixer.size in SIZES if isinstance(block.mixer, DeltaShape) else block.mixer.size <= LARGEST_HEAD
+        for block in model.blocks
+    )
     pinned = {None: None, "none": 0, "all": model.layers}.get(plan.recompute, plan.recompute)  # type: ignore[arg-type]
     if isinstance(pinned, int) and pinned > model.layers:
         raise UserError(f"--recompute {pinned} is more than the model's {model.layers} layers. Use --recompute all.")
 
     def route(rows: int, recomputed: int, offload: str) -> Route:
         recomputed = pinned if isinstance(pinned, int) else recomputed
-        return Route(plan.micro_batch or rows, job.seq_len, recomputed, plan.offload or offload, attention, eager)
+        rows, offload = plan.micro_batch or rows, plan.offload or offload
+        return Route(rows, job.seq_len, recomputed, offload, attention, eager, capturable)
 
     step_rows = -(-most_tokens // job.seq_len)
     for rows in range(min(step_rows, _PASS_TOKENS // job.seq_len) if card.capability else 1, 1, -1):
         passes = -(-step_rows // rows)
         yield route(-(-step_rows // passes), 0, "none")  # as many passes, more evenly filled
-    for eighths in range(9):
-        yield route(1, -(-model.layers * eighths // 8), "none")
+    yield route(1, 0, "none")
+    for eighths in range(9):  # looking tokens up on the host costs less than recomputing a layer
+        yield route(1, -(-model.layers * eighths // 8), "embeddings" if card.capability and model.looked_up else "none")
     if card.capability:
-        yield route(1, model.layers, "embeddings")
         yield route(1, model.layers, "all")
 
 
-def _kernels(job: Job, plan: Plan, model: Architecture, card: Card) -> tuple[bool, str]:
+def _kernels(job: Job, plan: Plan, card: Card) -> tuple[bool, str]:
     """Whether the plain forms run, and the attention kernel."""
     eager = bool(plan.eager) or not card.triton or job.dtype == "fp32"
-    fast = not eager and card.modern and model.head_size <= LARGEST_HEAD
+    fast = not eager and card.modern
     if not fast and plan.attention not in (None, "plain"):
         raise UserError(
-            f"--attention {plan.attention} needs an Ampere or later card with Triton, 16-bit arithmetic and heads of "
-            f"at most {LARGEST_HEAD}. Use --attention plain, or leave the option out."
+            f"--attention {plan.attention} needs an Ampere or later card with Triton, and 16-bit arithmetic. "
+            "Use --attention plain, or leave the option out."
         )
-    hopper = card.capability == (9, 0) and model.head_size in (64, 128)
-    return eager, plan.attention or ("plain" if not fast else "cudnn" if hopper else "triton")
+    return eager, plan.attention or ("plain" if not fast else "cudnn" if card.capability == (9, 0) else "triton")

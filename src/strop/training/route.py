@@ -13,6 +13,7 @@ class Route:
     offload: str
     attention: str
     eager: bool
+    capturable: bool  # whether the kernels learn where documents lie from device memory alone
 
     @property
     def capacity(self) -> int:
@@ -21,7 +22,7 @@ class Route:
     @property
     def graphs(self) -> bool:
         # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
-        return not self.eager and self.attention != "plain" and not self.recomputed
+        return self.capturable and not self.recomputed
 
     @property
     def loss_rows(self) -> int:

@@ -16,7 +16,8 @@ from strop.job.errors import Interrupted
 from strop.job.settings import flag
 from strop.models.adapters import short_names, targeted
 from strop.models.checkpoint import Checkpoint, find
-from strop.models.families import Architecture, architecture
+from strop.models.families import architecture
+from strop.models.shape import Architecture
 from strop.training import checkpoints, start
 from strop.training.card import peak_bytes, this_card
 from strop.training.checkpoints import Tally

@@ -13,7 +13,7 @@ from strop.job import Job, UserError
 from strop.job.source import read_json
 from strop.models.adapters import short_names, targeted
 from strop.models.checkpoint import open_safetensors
-from strop.models.families import Joined
+from strop.models.shape import Joined
 from strop.training.description import target_modules
 from strop.training.folder import ADAPTER, ADAPTER_CONFIG
 

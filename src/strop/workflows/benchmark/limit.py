@@ -6,25 +6,26 @@ from collections.abc import Sequence
 import torch
 
 from strop.corpus.document import Document
-from strop.models.families import Architecture
+from strop.models.shape import Architecture, AttentionShape, DeltaShape
 
 
 def needed_operations(model: Architecture, trainable: int, documents: Sequence[Document]) -> int:
     """Forward and backward: 4 for each frozen weight, 6 for each trained one, and attention thrice its forward cost."""
     frozen = sum(joined.inputs * sum(joined.outputs.values()) for joined in model.all_linears())
     supervised = sum(int(document.learned[1:].sum()) for document in documents)
-    pairs = sum(_pairs(len(document), window) for document in documents for window in model.windows)
     return (
         sum(map(len, documents)) * (4 * frozen + 6 * trainable)
         + supervised * 4 * model.vocabulary * model.width
-        + pairs * 12 * model.heads * model.head_size
+        + 3 * sum(_mixing(block.mixer, len(document)) for document in documents for block in model.blocks)
     )
 
 
-def _pairs(length: int, window: int | None) -> int:
-    """How many keys the queries of one document see, in all."""
-    reach = min(window or length, length)
-    return reach * (reach + 1) // 2 + (length - reach) * reach
+def _mixing(mixer: AttentionShape | DeltaShape, length: int) -> int:
+    """The forward operations of one layer on one document."""
+    if isinstance(mixer, DeltaShape):  # three products with the state, and four inside chunks of 64
+        return length * mixer.heads * mixer.size * (6 * mixer.size + 8 * 64)
+    reach = min(mixer.window or length, length)
+    return 4 * mixer.heads * mixer.size * (reach * (reach + 1) // 2 + (length - reach) * reach)
 
 
 def sustained_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -64,7 +64,7 @@ class Peer:
         confine(device, self.plan.memory_bytes)
         torch.manual_seed(job.seed)
         # What flash-attn does for transformers, PyTorch's own copy of it does here.
-        fit = self.card.modern and job.dtype != "fp32" and not any(shape.windows)
+        fit = self.card.modern and job.dtype != "fp32" and not any(each.window for each in shape.attentions)
         self._varlen = fit and arm.engine != "unsloth" and arm.tuning.packing == "packed" and job.data != ()
 
         names = targeted(job.targets, shape.all_linears())

@@ -1,0 +1,13 @@
+import pytest
+from forms import assert_as_exact_as_plain, draw, with_gradients
+
+from strop.kernels.gated_norm import gated_norm
+
+
+@pytest.mark.parametrize("size", [24, 128])
+def test_gated_norm(size):
+    def compute(dtype):
+        x, z = draw(9, 3, size).to(dtype).requires_grad_(), draw(9, 4 * size).to(dtype).requires_grad_()
+        return with_gradients([gated_norm(x, z[:, size:], draw(size).to(dtype), 1e-2)], [x, z])
+
+    assert_as_exact_as_plain(compute)
