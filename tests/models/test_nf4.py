@@ -36,4 +36,6 @@ def test_same_values_as_bitsandbytes(bitsandbytes, shape, dtype, device):
     packed = pack(weight, "nf4")
     assert torch.equal(packed.indices[: len(indices)], indices.flatten())
     assert torch.equal(packed.scales.table, state.state2.code)
-    assert torch.equal(expand_plain(packed).to(dtype), bitsandbytes.dequantize_4bit(indices, state))
+    if device == "cpu":
+        state.dtype = torch.float32  # where a CPU has AVX-512, its 16-bit expansion rounds twice
+    assert torch.equal(expand_plain(packed).to(state.dtype), bitsandbytes.dequantize_4bit(indices, state))

@@ -1,6 +1,7 @@
 """Where a model's files are: in a folder, or on the Hub."""
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,6 +71,11 @@ def _bar() -> Any:
             return time.monotonic() > due and super().display(*arguments, **options)
 
     return Late
+
+
+def trusts_remote_code() -> bool:
+    """No job option, so that a stranger's job file cannot ask for it."""
+    return os.environ.get("STROP_TRUST_REMOTE_CODE") == "1"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _CHUNK = 64
 
 
 def delta_rule(qkv: Tensor, key_heads: int, beta: Tensor, g: Tensor, layout: Layout) -> Tensor:
-    """`qkv` is [tokens, 2 * key_heads + heads, size], beta and g are fp32 [tokens, heads]; gives [tokens, heads, size]."""
+    """[tokens, heads, size], from `qkv` [tokens, 2 * key_heads + heads, size] and fp32 beta and g [tokens, heads]."""
     if layout.kernel != "plain" and qkv.shape[2] in SIZES:
         return chunked_delta_rule(qkv, key_heads, beta, g, layout.starts)
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from threading import Thread
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
@@ -25,6 +26,7 @@ else:
     Pointer = Int = Float = Tile = tl and tl.tensor  # a kernel may name no global but Triton's own
 
 _form: ContextVar[str] = ContextVar("form", default="plain")
+_waking: list[Thread] = []
 
 
 def kernel(function: Any) -> Any:
@@ -46,9 +48,24 @@ def form(name: Literal["plain", "triton", "compile"]) -> Iterator[None]:
         _form.reset(token)
 
 
+def wake() -> None:
+    """Start on what Triton does before its first kernel, a second's work, while the caller loads weights."""
+
+    def work() -> None:
+        with suppress(Exception):  # the first kernel meets the same fault, and reports it
+            triton.runtime.driver.active.get_current_target()
+            triton.runtime.cache.triton_key()
+
+    if triton and torch.cuda.is_initialized():
+        _waking.append(Thread(target=work, daemon=True))
+        _waking[-1].start()
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """Compile, side by side, every kernel that the code inside would launch. None runs: its outputs are garbage."""
+    while _waking:
+        _waking.pop().join()
     with _Compilers() as threads, triton.AsyncCompileMode(threads), form("compile"):
         yield
 

@@ -1,5 +1,6 @@
 """Which projections are adapted, and all their adapters as one flat vector that the optimiser updates at once."""
 
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from strop.kernels.adapter import Adapter
 from strop.kernels.dropout import Dropout, noise_for
 from strop.models.shape import Joined
 
-_GROUPS = {"attn": (".self_attn.",), "attn+mlp": (".self_attn.", ".mlp."), "all": ("",)}
+_ATTENTION = r"\.(self_)?(attn|attention)\."
+_GROUPS = {"attn": _ATTENTION, "attn+mlp": rf"{_ATTENTION}|\.(mlp|ffn|feed_forward)\.|\.fc[12]$", "all": ""}
 
 
 def targeted(targets: Sequence[str], linears: Iterable[Joined]) -> list[str]:
@@ -22,7 +24,7 @@ def targeted(targets: Sequence[str], linears: Iterable[Joined]) -> list[str]:
     chosen: set[str] = set()
     for target in (word.strip() for text in targets for word in text.split(",") if word.strip()):
         if target in _GROUPS:
-            matches = [name for name in names if any(part in name for part in _GROUPS[target])]
+            matches = [name for name in names if re.search(_GROUPS[target], name)]
         else:
             matches = [name for name in names if f".{name}".endswith(f".{target}")]
         if not matches:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from strop.job import UserError
 from strop.job.source import fetch, read_json
+from strop.kernels.fourbit import Packed
+from strop.models.prequantised import prequantised
 
 _INDEX = "model.safetensors.index.json"
 
@@ -60,8 +63,22 @@ class Tensors:
             with open_safetensors(path) as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
                     self.paths[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
+        self.quantised = {each.key: each for each in prequantised(self.shapes, self._stored)}
+        for key, each in self.quantised.items():
+            self.require({part: self.shapes.get(part, ()) for part in (key, *each.beside)})
+            self.shapes[key] = tuple(each.state.get("shape", self.shapes[key]))
+            for part in each.beside:
+                del self.shapes[part]
 
     def __getitem__(self, key: str) -> Tensor:
+        return self.quantised[key].expanded(self._stored) if key in self.quantised else self._stored(key)
+
+    def packed(self, key: str, device: torch.device) -> Packed | None:
+        """The matrix as it is stored, if that is in four bits."""
+        each = self.quantised.get(key)
+        return each.packed(lambda part: self._stored(part).to(device)) if each and each.state else None
+
+    def _stored(self, key: str) -> Tensor:
         # Opened anew each time, so that the pages of a tensor leave the process when the tensor does.
         with open_safetensors(self.paths[key]) as file:
             return file.get_tensor(key)

@@ -23,11 +23,19 @@ _MULTIMODAL = ("qwen3_5", "gemma4")
 
 
 def architecture(config: Config, name: str) -> Architecture:
-    """The native decoder for a config. A feature that it lacks is an error, never ignored."""
+    """The native decoder for a config; or if it lacks a feature of that, the model as transformers builds it."""
+    quantisation = config.get("quantization_config") or {}
+    if (
+        isinstance(quantisation, dict)
+        and (method := quantisation.get("quant_method", "bitsandbytes")) != "bitsandbytes"
+    ):
+        raise UserError(f"{name} is quantised by {method}, which strop cannot read. Give the model it was made from.")
     try:
         return _native(config)
     except Lacking as feature:
-        raise UserError(f"{name} uses {feature}, which strop does not implement. Choose a model without it.") from None
+        from strop.models.foreign import outline  # which imports transformers: seconds
+
+        return outline(config, name, str(feature))
     except KeyError as error:
         raise UserError(f"{name}: config.json lacks {error}. Use the config that was saved with the model.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -36,8 +44,6 @@ def architecture(config: Config, name: str) -> Architecture:
 
 def _native(config: Config) -> Architecture:
     family = config["model_type"]
-    if quantisation := config.get("quantization_config"):
-        raise Lacking(f"weights already quantised by {quantisation.get('quant_method', 'bitsandbytes')}")
     if family in _MULTIMODAL:
         text = _native(config["text_config"] | {"model_type": f"{family}_text"})
         return replace(text, prefix="model.language_model.", tied=config.get("tie_word_embeddings", text.tied))

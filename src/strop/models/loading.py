@@ -1,13 +1,16 @@
 """From a checkpoint to the native decoder, tensor by tensor: a 4-bit load never holds the 16-bit model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from strop.job import UserError
+from strop.kernels.adapter import Adapter
+from strop.kernels.fourbit import Packed
 from strop.kernels.frozen import Dense, FourBit, Frozen
 from strop.kernels.linear import margin_for
 from strop.kernels.loss import Head
@@ -110,18 +113,33 @@ class _Reader:
         return self.ropes.setdefault(f"{shape.rope} {shape.size}", Rope(frequencies.to(self.storage.device), factor))
 
     def linear(self, joined: Joined) -> Linear:
-        storage, adapter = self.storage, self.adapters.of(joined)
-        margin = margin_for(len(adapter.a)) if storage.fold and adapter else 0
-        parts = (self.tensors[f"{name}.weight"].to(storage.device) for name in joined.outputs)
-        weight: Frozen
-        if storage.weights == "bf16":
-            heights = list(joined.outputs.values())
-            shape = sum(heights) + margin, joined.inputs + margin
-            weight = Dense(torch.empty(shape, dtype=storage.dtype, device=storage.device), margin)
-            for rows, part in zip(weight.stored[: sum(heights), : joined.inputs].split(heights), parts, strict=True):
-                rows.copy_(part)
-        else:
-            weight = FourBit(tuple(pack(part, storage.weights) for part in parts), storage.dtype, margin)
+        keys, adapter = [f"{name}.weight" for name in joined.outputs], self.adapters.of(joined)
+        packed = [part for key in keys if (part := self.tensors.packed(key, self.storage.device))]
+        weight = frozen(
+            packed if len(packed) == len(keys) else [self.tensors[key] for key in keys], adapter, self.storage
+        )
         self.nbytes += weight.nbytes
         bias = torch.cat([self.tensor(f"{name}.bias") for name in joined.outputs]) if joined.bias else None
         return Linear(weight, bias, adapter)
+
+
+def frozen(parts: Sequence[Tensor] | Sequence[Packed], adapter: Adapter | None, storage: Storage) -> Frozen:
+    """Matrices, one above the other, as `storage` keeps them. Those already packed stay as they are."""
+    margin = margin_for(len(adapter.a)) if storage.fold and adapter else 0
+    if storage.weights != "bf16" or isinstance(parts[0], Packed):
+        packed = (p if isinstance(p, Packed) else pack(p.to(storage.device), storage.weights) for p in parts)
+        return FourBit(tuple(packed), storage.dtype, margin)
+    heights, inputs = [part.shape[0] for part in parts], parts[0].shape[1]
+    stored = torch.empty(sum(heights) + margin, inputs + margin, dtype=storage.dtype, device=storage.device)
+    for rows, part in zip(stored[: sum(heights), :inputs].split(heights), parts, strict=True):
+        rows.copy_(cast(Tensor, part).to(storage.device))
+    return Dense(stored, margin)
+
+
+def format_to_pack(weights: str, tensors: Tensors) -> str:
+    """The format for matrices that the checkpoint does not hold quantised. A quantised one loads as it is."""
+    if tensors.quantised and weights not in ("bf16", "nf4"):
+        raise UserError(
+            f"{tensors.name} is quantised already. Leave --weights out, or give the model it was made from."
+        )
+    return "bf16" if tensors.quantised else weights

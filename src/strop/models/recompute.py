@@ -40,7 +40,7 @@ def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
 
 
 class _Seed(torch.autograd.Function):
-    """A scalar with the given gradients. Handed them itself, autograd imports sympy to compare shapes: half a second."""
+    """A scalar with the given gradients. Handed them, autograd imports sympy to compare shapes: half a second."""
 
     @staticmethod
     def forward(ctx: Any, gradients: Sequence[Tensor], *outputs: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import TypeVar
 
 import torch
@@ -16,15 +17,18 @@ from strop.corpus.packing import share_out
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import OutOfMemory
 from strop.kernels.dropout import noise_for
+from strop.kernels.launch import wake
 from strop.models import rope
 from strop.models.adapters import Adapters
 from strop.models.checkpoint import Checkpoint, Tensors
+from strop.models.decoder import Decoder
 from strop.models.families import architecture
-from strop.models.loading import Storage, load
+from strop.models.loading import Storage, format_to_pack, load
+from strop.models.shape import Architecture
 from strop.training import planner
 from strop.training.adamw import AdamW
 from strop.training.card import DTYPES, confine, this_card
-from strop.training.passes import Passes
+from strop.training.passes import Model, Passes
 
 T = TypeVar("T")
 log = logging.getLogger("strop")
@@ -60,12 +64,18 @@ class Learner:
         tensors, route, device = Tensors(checkpoint.name), self._routes[0], self.card.device
 
         confine(device, plan.memory_bytes)
+        if not route.eager:
+            wake()
         storage = Storage(
-            job.weights, DTYPES[job.dtype], device, not route.eager and self.card.modern, route.offload != "none"
+            format_to_pack(job.weights, tensors),
+            DTYPES[job.dtype],
+            device,
+            not route.eager and self.card.modern,
+            route.offload != "none",
         )
         try:
             self.adapters = Adapters.fresh(job, list(model.all_linears()), device)
-            self.model = load(model, tensors, self.adapters, storage)
+            self.model: Model = _loader(model)(model, tensors, self.adapters, storage)
             self._optimizer = AdamW(self.adapters.values, job.betas, job.weight_decay)
         except torch.OutOfMemoryError:
             raise OutOfMemory(f"The weights do not fit on the {self.card.name}. Try --weights nf4.") from None
@@ -131,7 +141,7 @@ class Learner:
         if learn:
             gradients.zero_()
         for index, some in enumerate(share_out(documents, passes.most_tokens)):
-            if self.job.dropout:
+            if self.job.dropout or self.architecture.lacking:  # transformers' models may have dropout of their own
                 key = zlib.crc32(f"{self.job.seed} {self.steps} {index}".encode())
                 self.adapters.noise.copy_(noise_for(key, self.job.dropout * learn), non_blocking=True)
             sums.append(passes(some, self._loss_scale / supervised if learn else None))
@@ -161,9 +171,13 @@ class Learner:
                 )
             self._routes.pop(0)
             route = self._routes[0]
-            if route.offload != "none":
+            if route.offload != "none" and isinstance(self.model, Decoder):
                 self.model = replace(self.model, embed=self.model.embed.on_host(self.model.head.weight))
             log.warning(
                 "Memory ran out. Going on with --micro-batch %d --recompute %d --offload %s.",
                 *(route.rows, route.recomputed, route.offload),
             )
+
+
+def _loader(model: Architecture) -> Callable[..., Model]:
+    return import_module("strop.models.foreign").load if model.lacking else load

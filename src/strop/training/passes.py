@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,22 +13,38 @@ from strop.corpus.document import Document
 from strop.corpus.packing import Stream, join
 from strop.kernels.attention import Layout
 from strop.kernels.launch import compiling, form
-from strop.kernels.loss import head_loss
+from strop.kernels.loss import Head, head_loss
 from strop.models.decoder import Decoder
 from strop.models.recompute import backward
 from strop.training.graphs import Graphs, on_capture_stream
 from strop.training.route import Route
 
 
+class Model(Protocol):
+    """The native decoder, or a model run through transformers."""
+
+    @property
+    def embed(self) -> Callable[[Tensor], list[Tensor]]: ...
+
+    @property
+    def head(self) -> Head: ...
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool, /) -> Tensor: ...
+
+
 class Passes:
-    def __init__(self, model: Decoder, route: Route, most_tokens: int) -> None:
+    def __init__(self, model: Model, route: Route, most_tokens: int) -> None:
         self.model, self.route = model, route
         self.most_tokens = min(route.capacity, most_tokens)
         self.graphs: Graphs | None = None
 
     def warm_up(self) -> None:
         """Compile every kernel at once, and capture the largest graph. Leaves garbage in the gradients."""
-        if self.route.eager:
+        # transformers' code may branch on values, which are garbage while compiling.
+        if self.route.eager or not isinstance(self.model, Decoder):
             return
         with compiling(), on_capture_stream() if self.route.graphs else nullcontext():
             # On the capture stream, since cuBLAS sets up each stream on first use, which a graph cannot record.

@@ -35,7 +35,10 @@ def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: i
 
 
 def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
+    if model.lacking and (plan.offload not in (None, "none") or plan.attention not in (None, "plain")):
+        raise UserError("--offload and --attention are for strop's own decoder, which this model does not run on.")
     eager, attention = _kernels(job, plan, card)
+    attention = "plain" if model.lacking else attention
     capturable = attention != "plain" and all(
         block.mixer.size in SIZES if isinstance(block.mixer, DeltaShape) else block.mixer.size <= LARGEST_HEAD
         for block in model.blocks
@@ -56,7 +59,7 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
     yield route(1, 0, "none")
     for eighths in range(9):  # looking tokens up on the host costs less than recomputing a layer
         yield route(1, -(-model.layers * eighths // 8), "embeddings" if card.capability and model.looked_up else "none")
-    if card.capability:
+    if card.capability and not model.lacking:
         yield route(1, model.layers, "all")
 
 

@@ -152,8 +152,10 @@ def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
     job, adapted = learner.job, learner.adapters.by_projection
     trainable, frozen = len(learner.adapters.values), learner.architecture.parameters
     pins = [f"{flag(name)} {value}" for name, value in asdict(learner.plan).items() if name != "eager" and value]
+    lacking = learner.architecture.lacking
+    way = f"through transformers, since strop's own decoder lacks {lacking}" if lacking else "on strop's own decoder"
     return [
-        f"model: {base.name}, on strop's own decoder" + f", from the adapter {job.model}" * bool(base.adapter),
+        f"model: {base.name}, {way}" + f", from the adapter {job.model}" * bool(base.adapter),
         f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
         f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if job.weights == 'bf16' else job.weights}",

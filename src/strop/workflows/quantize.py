@@ -18,8 +18,8 @@ from strop.corpus.document import Document
 from strop.corpus.prepare import check, prepare
 from strop.job import Job, RunError, UserError
 from strop.job.quantizing import Quantizing
-from strop.job.source import fetch
 from strop.kernels.fourbit import expand
+from strop.models import hosted
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.formats import pack
 
@@ -74,17 +74,7 @@ def _load(checkpoint: Checkpoint) -> Any:
     name = checkpoint.name
     if checkpoint.config.get("quantization_config"):
         raise UserError(f"{name} is quantised already. Give the model that it was made from.")
-    Tensors(name)  # fetches the weights, and names a file that is missing or damaged
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            fetch(name, ["config.json"]), use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:  # the loaders raise all kinds
-        reason = " ".join(str(error).split())
-        raise UserError(f"transformers cannot load {name} ({reason:.300}). Give a causal language model.") from None
-    if missing := report["missing_keys"]:
-        raise UserError(f"{name} lacks the tensor {min(missing)}. Fetch or save the whole checkpoint again.")
-    return model
+    return hosted.pretrained(checkpoint.config, Tensors(name), "auto")
 
 
 def _projections(model: Any, name: str) -> list[_Projection]:

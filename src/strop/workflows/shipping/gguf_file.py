@@ -11,7 +11,8 @@ from torch import Tensor
 from strop.job import UserError
 from strop.models import rope
 from strop.models.checkpoint import Tensors
-from strop.models.families import EMBEDDING, HEAD, Architecture
+from strop.models.loading import checked_ends
+from strop.models.shape import HEAD, Architecture
 from strop.workflows.shipping.gguf_vocabulary import describe_vocabulary
 from strop.workflows.shipping.merging import changed, merged
 from strop.workflows.shipping.trained import Trained
@@ -29,9 +30,11 @@ def write_gguf(subject: Trained, tensors: Tensors, path: Path) -> None:
     family, model = subject.checkpoint.config["model_type"], subject.architecture
     if family not in _ARCHITECTURES:
         raise UserError(f"--to gguf covers {', '.join(_ARCHITECTURES)}, and not {family}. Use --to merged.")
+    if model.lacking:
+        raise UserError(f"--to gguf does not cover {model.lacking}. Use --to merged.")
     kind = _ARCHITECTURES[family]
     is_llama = kind == gguf.MODEL_ARCH.LLAMA
-    if not is_llama and model.out_bias:
+    if not is_llama and model.attentions[0].out_bias:
         raise UserError(f"llama.cpp's {family} has no attention_bias. Use --to merged.")
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[kind])
     writer.add_name(path.stem)
@@ -42,10 +45,8 @@ def write_gguf(subject: Trained, tensors: Tensors, path: Path) -> None:
     names = gguf.get_tensor_name_map(kind, model.layers)
     # A tied checkpoint holds the shared matrix under either name. With no head, llama.cpp ties.
     sources = {key: key for key in model.shapes()}
-    if EMBEDDING not in tensors.shapes:
-        sources[EMBEDDING] = HEAD
-    elif HEAD in tensors.shapes and not (model.tied and torch.equal(tensors[EMBEDDING], tensors[HEAD])):
-        sources[HEAD] = HEAD
+    ends = checked_ends(model, tensors)
+    sources |= dict(zip((model.embedding, HEAD), ends, strict=False))
     for key, source in sources.items():
         shape = tensors.shapes[source]
         stored = np.dtype(np.float16 if len(shape) == 2 else np.float32)
@@ -62,7 +63,7 @@ def write_gguf(subject: Trained, tensors: Tensors, path: Path) -> None:
         for key, source in sources.items():
             tensor = merged(subject, modules[key], tensors[key]) if key in modules else tensors[source]
             if is_llama and key.split(".")[-2] in ("q_proj", "k_proj"):
-                tensor = _neighbours_paired(tensor, model.head_size)
+                tensor = _neighbours_paired(tensor, model.attentions[0].size)
             tensor = tensor.to("cpu", torch.float16 if tensor.ndim == 2 else torch.float32)
             if not tensor.isfinite().all():
                 raise UserError(f"{key} has values that 16 bits cannot hold. Use --to merged.")
@@ -80,33 +81,36 @@ def _neighbours_paired(rows: Tensor, head_size: int) -> Tensor:
 
 def context_length(model: Architecture) -> int:
     """llama.cpp gives these families no sliding window, so the file promises only the length where none applies."""
-    return int(min(model.context, rope.steady_until(model.rope), *filter(None, model.windows)))
+    windows = [attention.window for attention in model.attentions if attention.window]
+    return int(min(model.context, rope.steady_until(model.attentions[0].rope), *windows))
 
 
 def _describe_shape(writer: Any, model: Architecture) -> None:
+    attention = model.attentions[0]
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(model.vocabulary)
     writer.add_block_count(model.layers)
     writer.add_context_length(context_length(model))
     writer.add_embedding_length(model.width)
-    writer.add_feed_forward_length(model.mlp_width)
-    writer.add_head_count(model.heads)
-    writer.add_head_count_kv(model.key_heads)
-    writer.add_key_length(model.head_size)
-    writer.add_value_length(model.head_size)
+    writer.add_feed_forward_length(model.blocks[0].mlp_width)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.key_heads)
+    writer.add_key_length(attention.size)
+    writer.add_value_length(attention.size)
     writer.add_layer_norm_rms_eps(model.eps)
 
 
 def _describe_rope(writer: Any, model: Architecture, is_llama: bool) -> dict[str, Tensor]:
     """Returns any tensor that the scaling needs."""
-    settings, scaling = model.rope, model.rope["rope_type"]
-    writer.add_rope_dimension_count(model.head_size)
+    settings, size = model.attentions[0].rope, model.attentions[0].size
+    scaling = settings["rope_type"]
+    writer.add_rope_dimension_count(size)
     writer.add_rope_freq_base(float(settings["rope_theta"]))
     tuned = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
     plain_yarn = settings.get("factor") and settings.get("truncate", True) and not any(map(settings.get, tuned))
     if scaling == "llama3" and is_llama:
-        unscaled = rope.frequencies(settings | {"rope_type": "default"}, model.head_size)[0]
-        return {"rope_freqs.weight": unscaled / rope.frequencies(settings, model.head_size)[0]}
+        unscaled = rope.frequencies(settings | {"rope_type": "default"}, size)[0]
+        return {"rope_freqs.weight": unscaled / rope.frequencies(settings, size)[0]}
     if scaling == "linear" or (scaling == "yarn" and plain_yarn):
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling))
         writer.add_rope_scaling_factor(float(settings["factor"]))

@@ -12,8 +12,9 @@ from strop.job import UserError
 from strop.job.source import fetch
 from strop.kernels.fourbit import expand_plain
 from strop.models.checkpoint import Tensors
-from strop.models.families import EMBEDDING, HEAD
 from strop.models.formats import pack
+from strop.models.loading import checked_ends
+from strop.models.shape import HEAD
 from strop.training.card import this_card
 from strop.training.folder import GENERATION, write
 from strop.workflows.shipping.trained import Trained
@@ -25,14 +26,28 @@ _TERMS = ["LICENSE*", "NOTICE*", "USE_POLICY*"]
 def check_mergeable(subject: Trained, tensors: Tensors) -> None:
     model, base = subject.architecture, subject.checkpoint.name
     shapes = model.shapes()
-    if model.tied and EMBEDDING not in tensors.shapes:  # the shared matrix is stored under either name
-        shapes[HEAD] = shapes.pop(EMBEDDING)
-    tensors.require(shapes)
+    if tensors.quantised:
+        raise UserError(
+            f"{base} is quantised, and a merge keeps its layout. Name the model that it was made from in "
+            "adapter_config.json, and add --weights nf4."
+        )
+    if not model.lacking:
+        checked_ends(model, tensors)
+    transposed = any(
+        shapes[f"{name}.weight"] != (outputs, joined.inputs)
+        for joined in model.all_linears()
+        for name, outputs in joined.outputs.items()
+    )
     for name, update in subject.updates.items():
         if model.tied and f"{name}.weight" == HEAD:
             raise UserError(
                 f"The adapter changes {name}, which {base} ties to its embedding, so that a merge would change both. "
                 "Use the adapter unmerged."
+            )
+        if transposed or (f"{name}.weight" in shapes and f"{name}.weight" not in tensors.shapes):
+            raise UserError(
+                f"transformers renames or transposes the tensors of {base} as it loads them, so strop cannot merge "
+                "into its files. Use PEFT's merge_and_unload."
             )
         if shapes.get(f"{name}.weight") != (len(update.b), update.a.shape[1]):
             raise UserError(

@@ -1,0 +1,170 @@
+"""Training any other causal language model through transformers, behind the native decoder's interface.
+
+Documents are never packed, since no check could show that for every model nothing leaks. They go as rows of like
+length, padded at the end, where a causal model cannot see the padding.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strop.job import UserError
+from strop.kernels.attention import Layout
+from strop.kernels.loss import Head
+from strop.models import hosted
+from strop.models.adapters import Adapters
+from strop.models.checkpoint import Tensors
+from strop.models.loading import Storage
+from strop.models.shape import Architecture, AttentionShape, Block, Config, Joined
+
+log = logging.getLogger("strop")
+_SPARE_TOKENS = 256  # of padding, which cost less than another forward pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline(Architecture):
+    """Its linear layers and tensors are exact. Its blocks are a guess, for estimates of memory and operations."""
+
+    config: Config
+    found: tuple[Joined, ...]
+    stored: dict[str, tuple[int, ...]]
+
+    def all_linears(self) -> Iterator[Joined]:
+        return iter(self.found)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.stored)
+
+    @property
+    def looked_up(self) -> int:
+        return 0
+
+
+def outline(config: Config, name: str, lacking: str) -> Outline:
+    model = hosted.skeleton(config, name)
+    head, found, text = model.get_output_embeddings(), hosted.projections(model), model.config.get_text_config()
+    if not isinstance(head, nn.Linear) or not found:
+        raise UserError(f"{name} has no blocks of linear layers under a linear head. Give a causal language model.")
+    width, heads = head.in_features, getattr(text, "num_attention_heads", 1)
+    attention = AttentionShape(heads, heads, max(width // heads, 1), {"rope_type": "default"})
+    experts = getattr(text, "num_experts_per_tok", 0) * (getattr(text, "moe_intermediate_size", 0) or 4 * width)
+    return Outline(
+        vocabulary=head.out_features,
+        width=width,
+        blocks=(Block(attention, max(experts, *(joined.inputs for joined in found))),) * len(hosted.blocks(model)),
+        eps=0.0,
+        context=getattr(text, "max_position_embeddings", None) or 2**24,
+        tied=head.weight is model.get_input_embeddings().weight,
+        lacking=lacking,
+        config=config,
+        found=tuple(found),
+        stored={key: tuple(parameter.shape) for key, parameter in model.named_parameters()},
+    )
+
+
+class _Tap(nn.Module):
+    """In the head's place: keeps what it would read, and answers with a few made-up logits."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias, self.read = head.weight, head.bias, list[Tensor]()
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.read.append(x)
+        return self.logits(x.device).expand(*x.shape[:-1], -1).clone()
+
+    @staticmethod
+    def logits(device: torch.device) -> Tensor:
+        return 4.0 ** torch.arange(-6, 14, device=device)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    model: Any
+    head: Head
+    noise: Tensor  # see kernels/dropout.py
+    weight_bytes: int
+    steady: int  # a longer row may change how the model turns positions, in all of its batch
+    layers: list[Any]
+
+    def embed(self, ids: Tensor) -> list[Tensor]:
+        return [ids.to(self.head.weight.device, non_blocking=True)]
+
+    def __call__(self, ids: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: bool = False) -> Tensor:
+        self.model.train(torch.is_grad_enabled())
+        for index, layer in enumerate(self.layers):
+            layer.gradient_checkpointing = index < recomputed
+        device, rows, hidden = ids[0].device, iter(ids[0].split(layout.lengths)), []
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(int(self.noise[0]))  # so that the model's own dropout is the same in a resumed run
+            for lengths in self._batches(layout.lengths):
+                batch = nn.utils.rnn.pad_sequence([next(rows) for _ in lengths], batch_first=True)
+                hidden += [row[:length] for row, length in zip(self.run(batch)[0], lengths, strict=True)]
+        return torch.cat(hidden).to(self.head.weight.dtype)
+
+    def run(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """What the head reads, and what the model makes of the tap's logits."""
+        logits = self.model(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits
+        return self.model.get_output_embeddings().read.pop(), logits
+
+    def _batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        batches = [[lengths[0]]]
+        for length in lengths[1:]:
+            joined = [*batches[-1], length]
+            if max(joined) <= self.steady and max(joined) * len(joined) <= 1.25 * sum(joined) + _SPARE_TOKENS:
+                batches[-1] = joined
+            else:
+                batches.append([length])
+        return batches
+
+
+def load(shape: Outline, tensors: Tensors, adapters: Adapters, storage: Storage) -> Foreign:
+    model = hosted.pretrained(shape.config, tensors, storage.dtype)
+    layers, text = list(hosted.blocks(model).values()), model.config.get_text_config()
+    if any("experts" in key and parameter.ndim == 3 for key, parameter in model.named_parameters()):
+        log.warning("The experts of %s are neither adapted nor quantised: they are no linear layers.", tensors.name)
+    chosen = {name: adapters.of(joined) for joined in shape.found for name in joined.outputs}
+    hosted.put_in(model, tensors, chosen, storage)
+    weights = [*model.to(storage.device).parameters(), *(model.get_submodule(name).linear.weight for name in chosen)]
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    head = model.get_output_embeddings()
+    model.set_output_embeddings(_Tap(head))
+    steady = (getattr(text, "rope_parameters", None) or {}).get("original_max_position_embeddings") or shape.context
+    foreign = Foreign(
+        model.eval(),
+        Head(head.weight.data, head.bias),
+        adapters.noise,
+        sum(each.nbytes for each in weights),
+        steady,
+        layers,
+    )
+    return replace(foreign, head=_probed(foreign, tensors.name))
+
+
+@torch.no_grad()
+def _probed(foreign: Foreign, name: str) -> Head:
+    """The head with whatever scale and cap the model puts on its logits, having checked that the model is causal."""
+    device = foreign.head.weight.device
+    try:
+        # Two rows of one batch, so that they are rounded alike.
+        hidden, logits = foreign.run(torch.tensor([[5, 6, 7, 8, 9, 10], [5, 6, 7, 11, 12, 13]], device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # such as a layer that reaches for a projection's weight instead of calling it
+        raise UserError(f"{name} does not run with strop's linear layers ({error!r:.200}).") from None
+    first, second = hidden.float()
+    if (first[:3] - second[:3]).norm() > 0.01 * (first[3:] - second[3:]).norm():
+        raise UserError(f"In {name}, tokens see those after them. Give a causal language model.")
+    given, taken = _Tap.logits(device), logits[0, 0].float()
+    scale, saturates = (taken[0] / given[0]).item(), taken[-1] < 2 * taken[-2]
+    cap = taken[-1].item() if saturates else None
+    expected = cap * torch.tanh(given * scale / cap) if cap else given * scale
+    if taken.shape != given.shape or not torch.allclose(taken, expected, rtol=1e-4):
+        raise UserError(f"{name} does more to its logits than scale or cap them, which strop's loss cannot follow.")
+    return replace(foreign.head, scale=scale, cap=cap)

@@ -1,0 +1,124 @@
+"""A model that transformers builds, with strop's linear layers put in. It trains what the native decoder cannot,
+and it generates."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from strop.job import UserError
+from strop.job.source import fetch, trusts_remote_code
+from strop.kernels.adapter import Adapter
+from strop.models.checkpoint import Tensors
+from strop.models.decoder import Linear
+from strop.models.loading import Storage, frozen
+from strop.models.shape import Config, Joined
+
+
+class Projection(nn.Module):
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def skeleton(config: Config, name: str) -> Any:
+    """The model with no weights."""
+    with _loading(name), torch.device("meta"):
+        settings = _settings(config, name)
+        return _builder(config, settings).from_config(settings, trust_remote_code=trusts_remote_code())
+
+
+def pretrained(config: Config, tensors: Tensors, dtype: torch.dtype | str) -> Any:
+    """The model in host memory, where tensors already of `dtype` stay mapped from their files."""
+    with _loading(tensors.name):
+        settings = _settings(config, tensors.name)
+        options = {"config": settings, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        if tensors.quantised:  # which transformers would hand to bitsandbytes
+            builder = type(skeleton(config, tensors.name))
+            weights = {key: tensors[key] for key in tensors.shapes}
+            model, report = builder.from_pretrained(None, state_dict=weights, **options)
+        else:
+            options |= {"use_safetensors": True, "trust_remote_code": trusts_remote_code()}
+            model, report = _builder(config, settings).from_pretrained(fetch(tensors.name, ["config.json"]), **options)
+    if missing := report["missing_keys"]:
+        raise UserError(f"{tensors.name} lacks the tensor {min(missing)}. Fetch or save the whole checkpoint again.")
+    for key, stored, wanted in report["mismatched_keys"]:
+        raise UserError(
+            f"{tensors.name}: {key} has shape {list(stored)}, where config.json implies {list(wanted)}. "
+            "Use the config that was saved with these weights."
+        )
+    return model.requires_grad_(False)
+
+
+def blocks(model: Any) -> dict[str, nn.Module]:
+    """The text model's layers, by name."""
+    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    layers = max(lists, key=lambda each: sum(x.numel() for x in each.parameters()), default=[])
+    return {name: module for name, module in model.named_modules() if any(module is layer for layer in layers)}
+
+
+def projections(model: Any) -> list[Joined]:
+    """The blocks' linear layers. A router is left alone, since its rounding would change which experts run."""
+    return [
+        Joined(matrix.shape[1], {name: len(matrix)}, module.bias is not None)
+        for prefix, block in blocks(model).items()
+        for name, module in block.named_modules(prefix=prefix)
+        if (matrix := matrix_of(module)) is not None and not name.endswith((".gate", ".router", ".router.proj"))
+    ]
+
+
+def matrix_of(module: nn.Module) -> Tensor | None:
+    """[outputs, inputs] of a plain linear layer. A subclass may do more than multiply, so it is not one."""
+    if type(module) is transformers.Conv1D:
+        return module.weight.data.T
+    return module.weight.data if type(module) is nn.Linear else None
+
+
+def put_in(model: Any, tensors: Tensors, adapters: Mapping[str, Adapter | None], storage: Storage) -> None:
+    """Replace the layers named in `adapters` with strop's, one by one, so the card never holds them unquantised."""
+    for name, adapter in adapters.items():
+        module = model.get_submodule(name)
+        part: Any = tensors.packed(f"{name}.weight", storage.device) or matrix_of(module)
+        bias = None if module.bias is None else module.bias.data.to(storage.device)
+        model.set_submodule(name, Projection(Linear(frozen([part], adapter, storage), bias, adapter)))
+
+
+def _settings(config: Config, name: str) -> Any:
+    if config.get("auto_map") and config["model_type"] not in transformers.CONFIG_MAPPING:
+        if not trusts_remote_code():
+            raise UserError(f"{name} runs code of its own. If you trust it, set STROP_TRUST_REMOTE_CODE=1.")
+        settings = transformers.AutoConfig.from_pretrained(fetch(name, ["*.py"]), trust_remote_code=True)
+    else:
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    vars(settings).pop("quantization_config", None)
+    return settings
+
+
+def _builder(config: Config, settings: Any) -> Any:
+    """The checkpoint's own class, whose names its adapters must have: for text and images, the one with the towers."""
+    multimodal = "text_config" in config and type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the loaders raise all kinds
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(
+            f"transformers cannot load {name} ({reason:.200}). Give a causal language model, or upgrade transformers."
+        ) from None
+    finally:
+        if bars:
+            transformers.logging.enable_progress_bar()
