@@ -1,3 +1,3 @@
-from strop.cli.main import main
+from strop.cli.main import script
 
-raise SystemExit(main())
+script()

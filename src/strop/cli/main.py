@@ -1,12 +1,14 @@
 """The entry point: picks the command, prints its result, and turns failures into exit statuses."""
 
+import atexit
 import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
+from typing import NoReturn
 
 import strop
 from strop.cli.command import Command, parse
@@ -20,6 +22,21 @@ JSON_FORMAT = 1
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(f"warning: {record.getMessage()}")
+
+
+def script() -> NoReturn:
+    """`main` as a process, which ends without taking torch and CUDA apart: that takes over a second."""
+    status: list[int] = []
+
+    @atexit.register  # the first registered runs last, after threads have ended and trackers have flushed
+    def leave() -> None:
+        if status:
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status[0])
+
+    status.append(main())
+    sys.exit(status[0])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """Train a job, and leave its run in a folder."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import count
@@ -45,9 +46,20 @@ def train(
             job = replace(job, push=hub.repository(job.push))
         prepared = _preparing(job)
 
+        if "torch" not in sys.modules:
+            threading.Thread(target=_start_cuda, daemon=True).start()
+
         # Only now, since torch takes seconds to import, and the mistakes above need none of it.
         with _imported("strop.training.run") as module:
             return module.run(job, plan, prepared, folder, watch, _asked) | {"out": str(folder)}
+
+
+def _start_cuda() -> None:
+    """Make the context that torch will find and use: most of a second, which can pass while it is imported."""
+    with suppress(OSError):  # there is no driver
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 
 
 @contextmanager
