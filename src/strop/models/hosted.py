@@ -59,7 +59,7 @@ def pretrained(config: Config, tensors: Tensors, dtype: torch.dtype | str) -> An
 def blocks(model: Any) -> dict[str, nn.Module]:
     """The text model's layers, by name."""
     lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
-    layers = max(lists, key=lambda each: sum(x.numel() for x in each.parameters()), default=[])
+    layers: Any = max(lists, key=lambda each: sum(x.numel() for x in each.parameters()), default=[])
     return {name: module for name, module in model.named_modules() if any(module is layer for layer in layers)}
 
 
@@ -73,7 +73,7 @@ def projections(model: Any) -> list[Joined]:
     ]
 
 
-def matrix_of(module: nn.Module) -> Tensor | None:
+def matrix_of(module: Any) -> Tensor | None:
     """[outputs, inputs] of a plain linear layer. A subclass may do more than multiply, so it is not one."""
     if type(module) is transformers.Conv1D:
         return module.weight.data.T

@@ -63,7 +63,7 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
         values += prod(shape)
 
     def tensor(key: str) -> torch.Tensor:
-        if key.endswith("norm.weight"):
+        if key.endswith(("norm.weight", "layer_scalar")):
             return torch.ones(shapes[key], dtype=torch.bfloat16)
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         empty = torch.empty(shapes[key], dtype=torch.bfloat16, device=device)
