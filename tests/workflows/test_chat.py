@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import runs
@@ -11,6 +12,7 @@ import transformers
 import strop
 from strop.cli.main import main
 from strop.corpus.prepare import prepare
+from strop.models.formats import pack
 from strop.workflows import chat as workflow
 from strop.workflows.shipping.trained import trained
 
@@ -108,11 +110,19 @@ def test_an_answer_ends_with_the_context_and_a_longer_prompt_is_refused(base):
         strop.chat(base, "a" * 512)
 
 
-def test_four_bit_loading_never_builds_the_whole_model(base, tmp_path, monkeypatch):
-    run = runs.adapter(tmp_path / "run", base, target_modules=["q_proj"])
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's table of mappings")
+def test_four_bit_loading_reads_each_matrix_from_its_file(base, tmp_path, monkeypatch):
+    def packed_from_the_file(matrix, name):
+        lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
+        spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
+        mapped.append(matrix.is_cuda or any(low <= matrix.data_ptr() < high for low, high in spans))
+        return pack(matrix, name)
+
+    run, mapped = runs.adapter(tmp_path / "run", base, target_modules=["q_proj"]), []
+    monkeypatch.setattr("strop.models.loading.pack", packed_from_the_file)
     with trained(str(run), "nf4").loaded() as model:
         assert not any("_proj" in name or x.is_meta for name, x in [*model.named_parameters(), *model.named_buffers()])
+    assert mapped == [True] * 14
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_the_file_holds_the_merged_weights_template_and_stop_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ({"family": "gemma2"}, "families: llama, mistral"),
+        ({"family": "gemma2"}, "covers llama, mistral, qwen2, qwen3, and not gemma2"),
         ({"family": "qwen3", "attention_bias": True}, "no attention_bias"),
         (scaled(rope_type="yarn", factor=8.0, beta_fast=4), "does not cover this model's yarn"),
         ({"tokenizer": byte_level(pre_tokenizers.Punctuation())}, "covers the tokenizers of"),

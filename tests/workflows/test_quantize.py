@@ -102,7 +102,7 @@ UP = "model.layers.1.mlp.up_proj"
         (lambda model: (model / "model.safetensors").write_bytes(b"cut"), "cut off or damaged"),
         (configured(quantization_config={"quant_method": "gptq"}), "quantised already"),
         (configured(model_type="unheard-of"), "transformers cannot load"),
-        (configured(intermediate_size=64), "transformers cannot load"),
+        (configured(intermediate_size=64), "where config.json implies [64, 64]"),
     ],
 )
 def test_a_bad_checkpoint_is_refused(model, capsys, spoil, message):

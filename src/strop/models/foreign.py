@@ -123,13 +123,13 @@ class Foreign:
 
 
 def load(shape: Outline, tensors: Tensors, adapters: Adapters, storage: Storage) -> Foreign:
-    model = hosted.pretrained(shape.config, tensors, storage.dtype)
+    model = hosted.pretrained(shape.config, tensors)
     layers, text = list(hosted.blocks(model).values()), model.config.get_text_config()
     if any("experts" in key and parameter.ndim == 3 for key, parameter in model.named_parameters()):
         log.warning("The experts of %s are neither adapted nor quantised: they are no linear layers.", tensors.name)
     chosen = {name: adapters.of(joined) for joined in shape.found for name in joined.outputs}
     hosted.put_in(model, tensors, chosen, storage)
-    weights = [*model.to(storage.device).parameters(), *(model.get_submodule(name).linear.weight for name in chosen)]
+    weights = [*hosted.move(model, storage).parameters(), *(model.get_submodule(name).linear.weight for name in chosen)]
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()

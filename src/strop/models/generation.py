@@ -30,7 +30,7 @@ def load(checkpoint: Checkpoint, updates: Mapping[str, Update], storage: Storage
     shape = architecture(checkpoint.config, checkpoint.name)
     tensors = Tensors(checkpoint.name)  # fetches the weights, and names a file that is missing or damaged
     storage = replace(storage, weights=format_to_pack(storage.weights, tensors))
-    model = hosted.pretrained(checkpoint.config, tensors, storage.dtype)
+    model = hosted.pretrained(checkpoint.config, tensors)
     modules, adapters = dict(model.named_modules()), {}
     for name, update in updates.items():
         if name not in modules or (matrix := hosted.matrix_of(modules[name])) is None:
@@ -43,7 +43,7 @@ def load(checkpoint: Checkpoint, updates: Mapping[str, Update], storage: Storage
     packed = [name for joined in shape.all_linears() for name in joined.outputs] if packs else []
     hosted.put_in(model, tensors, {name: adapters.pop(name, None) for name in packed}, storage)
     hosted.put_in(model, tensors, adapters, replace(storage, weights="bf16"))
-    return model.to(storage.device).eval()
+    return hosted.move(model, storage).eval()
 
 
 def drop_adapters(model: Any) -> None:

@@ -3,6 +3,7 @@ and it generates."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
@@ -34,8 +35,9 @@ def skeleton(config: Config, name: str) -> Any:
         return _builder(config, settings).from_config(settings, trust_remote_code=trusts_remote_code())
 
 
-def pretrained(config: Config, tensors: Tensors, dtype: torch.dtype | str) -> Any:
-    """The model in host memory, where tensors already of `dtype` stay mapped from their files."""
+def pretrained(config: Config, tensors: Tensors) -> Any:
+    """The model in the type that it was saved in, so that its weights stay mapped from their files until `move`."""
+    dtype = tensors[max(tensors.shapes, key=lambda key: prod(tensors.shapes[key]))].dtype
     with _loading(tensors.name):
         settings = _settings(config, tensors.name)
         options = {"config": settings, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -85,8 +87,17 @@ def put_in(model: Any, tensors: Tensors, adapters: Mapping[str, Adapter | None],
     for name, adapter in adapters.items():
         module = model.get_submodule(name)
         part: Any = tensors.packed(f"{name}.weight", storage.device) or matrix_of(module)
-        bias = None if module.bias is None else module.bias.data.to(storage.device)
+        bias = None if module.bias is None else module.bias.data.to(storage.device, storage.dtype)
         model.set_submodule(name, Projection(Linear(frozen([part], adapter, storage), bias, adapter)))
+
+
+def move(model: Any, storage: Storage) -> Any:
+    """The rest of the model to the card, in the job's arithmetic, but for what transformers keeps in fp32."""
+    stored = model.get_input_embeddings().weight.dtype
+    for tensor in model.state_dict(keep_vars=True).values():  # which leaves out tables such as rope's
+        tensor.data = tensor.data.to(storage.device, storage.dtype if tensor.dtype == stored else None)
+    model.config.dtype = storage.dtype
+    return model.to(storage.device)
 
 
 def _settings(config: Config, name: str) -> Any:

@@ -146,7 +146,7 @@ class Learner:
                 self.adapters.noise.copy_(noise_for(key, self.job.dropout * learn), non_blocking=True)
             sums.append(passes(some, self._loss_scale / supervised if learn else None))
         # The one place in a step where the host waits for the card.
-        loss, right, norm = torch.cat([torch.stack(sums).sum(0), gradients.norm()[None]]).tolist()
+        loss, right, norm = torch.cat([torch.stack(sums).sum(0), _norm(gradients)[None]]).tolist()
         tokens = sum(map(len, documents))
         return Score(
             loss / supervised, right / supervised, tokens, supervised, norm / self._loss_scale if learn else None
@@ -177,6 +177,11 @@ class Learner:
                 "Memory ran out. Going on with --micro-batch %d --recompute %d --offload %s.",
                 *(route.rows, route.recomputed, route.offload),
             )
+
+
+def _norm(flat: Tensor) -> Tensor:
+    # A CPU sums millions of squares in one fp32 running total, which falls short; in parts, it does not.
+    return flat.norm() if flat.is_cuda else torch.stack([part.norm() for part in flat.split(2**14)]).norm()
 
 
 def _loader(model: Architecture) -> Callable[..., Model]:

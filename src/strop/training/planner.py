@@ -11,8 +11,8 @@ from strop.training.card import Card
 from strop.training.memory import estimate
 from strop.training.route import Route
 
-# More tokens to a pass than this take more memory and no less time.
-_PASS_TOKENS = 16384
+# More tokens to a pass than this take more memory and no less time: on a CPU, and on a card.
+_PASS_TOKENS = 2048, 16384
 
 
 def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[Route]:
@@ -53,7 +53,7 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
         return Route(rows, job.seq_len, recomputed, offload, attention, eager, capturable)
 
     step_rows = -(-most_tokens // job.seq_len)
-    for rows in range(min(step_rows, _PASS_TOKENS // job.seq_len) if card.capability else 1, 1, -1):
+    for rows in range(min(step_rows, _PASS_TOKENS[card.capability is not None] // job.seq_len), 1, -1):
         passes = -(-step_rows // rows)
         yield route(-(-step_rows // passes), 0, "none")  # as many passes, more evenly filled
     yield route(1, 0, "none")

@@ -41,7 +41,7 @@ _HARMLESS: dict[str, list[Any]] = {
 
 def adopted(job: Job, adapter: Path, linears: Sequence[Joined], asked: Collection[str]) -> Job:
     """`job` in the adapter's shape. An option conflicts only if it is off its default, or among those `asked` for."""
-    rank, alpha = _scaling(adapter / ADAPTER_CONFIG)
+    rank, alpha = scaling(adapter / ADAPTER_CONFIG)
     every = [name for joined in linears for name in joined.outputs]
     adapted = _adapted(adapter / ADAPTER, every)
     conflicts = {
@@ -60,7 +60,7 @@ def tensors(adapter: Path) -> dict[str, Tensor]:
         return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
 
 
-def _scaling(path: Path) -> tuple[int, float]:
+def scaling(path: Path) -> tuple[int, float]:
     config: dict[str, Any] = read_json(path)
     for key, value in config.items():
         if value and key not in _UNDERSTOOD and value not in _HARMLESS.get(key, []):

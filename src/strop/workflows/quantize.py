@@ -74,7 +74,7 @@ def _load(checkpoint: Checkpoint) -> Any:
     name = checkpoint.name
     if checkpoint.config.get("quantization_config"):
         raise UserError(f"{name} is quantised already. Give the model that it was made from.")
-    return hosted.pretrained(checkpoint.config, Tensors(name), "auto")
+    return hosted.pretrained(checkpoint.config, Tensors(name))
 
 
 def _projections(model: Any, name: str) -> list[_Projection]:

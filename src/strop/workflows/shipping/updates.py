@@ -13,7 +13,7 @@ _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 def read_updates(folder: Path) -> dict[str, Update]:
     """By the module's full name."""
-    rank, alpha = start._scaling(folder / ADAPTER_CONFIG)  # refuses each setting that strop lacks
+    rank, alpha = start.scaling(folder / ADAPTER_CONFIG)  # refuses each setting that strop lacks
     path, tensors = folder / ADAPTER, start.tensors(folder)
     updates = {}
     for key in tensors:
