@@ -18,6 +18,8 @@ from strop.models.embeddings import Embeddings
 from strop.models.mixers import Attention, Context, DeltaNet
 from strop.models.recompute import Recomputation
 
+SLICE_TOKENS = 8192
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -59,12 +61,25 @@ class Layer:
         stream, x = add_norm(stream, update, self.mixer_norm, self.eps)
         x, *lent = self.mixer(self.mix_in(x), context, *(extras[:2] if self.borrows is not None else ()))
         stream, x = add_norm(stream, Update(self.mix_out(x), self.mixer_update_norm), self.mlp_norm, self.eps)
-        x = self.down(gate(self.gate_up(x), self.gelu), read or self.mlp_update_norm is not None)
+        read = read or self.mlp_update_norm is not None
+        x = self._mlp_in_slices(x, read) if context.sliced else self._mlp(x, read)
         if not (self.per_layer_in and self.per_layer_out):
             return stream, Update(x, self.mlp_update_norm, self.scale), lent
         stream, x = add_norm(stream, Update(x, self.mlp_update_norm), None, self.eps)
         x = torch.nn.functional.gelu(self.per_layer_in(x), approximate="tanh") * extras[-1]
         return stream, Update(self.per_layer_out(x), self.per_layer_update_norm, self.scale), lent
+
+    def _mlp(self, x: Tensor, read: bool) -> Tensor:
+        return self.down(gate(self.gate_up(x), self.gelu), read)
+
+    def _mlp_in_slices(self, x: Tensor, read: bool) -> Tensor:
+        """Each slice of the tokens is recomputed on its own, so the MLP's wide middle never exists whole."""
+
+        def of_slice(part: Tensor) -> tuple[Tensor]:
+            again = torch.is_grad_enabled()
+            return (self._mlp(part, read=not again) if again or read else torch.empty_like(part),)
+
+        return torch.cat([Recomputation(offload=False)(of_slice, part)[0] for part in x.split(SLICE_TOKENS)])
 
     def whole(self, context: Context, stream: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
         """As one function from stream to stream, for recomputation."""
@@ -85,8 +100,11 @@ class Decoder:
     def __call__(
         self, embedded: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: bool = False
     ) -> Tensor:
-        """What the head reads. The first `recomputed` layers keep only their inputs; with `offload`, on the host."""
-        context, recompute = Context(layout), Recomputation(offload)
+        """What the head reads. The first `recomputed` layers keep only their inputs; with `offload`, on the host.
+
+        That is the last resort for memory, so a long pass then also takes its MLPs in slices.
+        """
+        context, recompute = Context(layout, offload and len(layout.starts) > SLICE_TOKENS), Recomputation(offload)
         stream, update = embedded[0], None
         lent: dict[int | None, list[Tensor]] = {None: []}
         for index, layer in enumerate(self.layers):

@@ -24,6 +24,7 @@ class Context:
     """What all the layers of one pass share."""
 
     layout: Layout
+    sliced: bool  # whether each MLP takes the tokens in slices
     _rotations: dict[Rope, Tensor] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Tensor:

@@ -21,6 +21,7 @@ class Card:
     memory: int  # that this process can have, context included
     capability: tuple[int, int] | None = None  # None for a CPU
     triton: bool = False
+    unified: bool = False  # whether its memory is the host's, so that moving things there frees nothing
 
     @property
     def device(self) -> torch.device:
@@ -42,7 +43,8 @@ def this_card() -> Card:
     if not torch.cuda.is_available():
         return Card("CPU", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     memory = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CONTEXT_BYTES
-    return Card(torch.cuda.get_device_name(), memory, torch.cuda.get_device_capability(), triton is not None)
+    facts = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Card(facts.name, memory, (facts.major, facts.minor), triton is not None, bool(facts.is_integrated))
 
 
 def confine(device: torch.device, memory: int | None) -> None:

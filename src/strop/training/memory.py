@@ -4,6 +4,7 @@ from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.strips import MOST_SCORES
 from strop.models.adapters import trainable_parameters
+from strop.models.decoder import SLICE_TOKENS
 from strop.models.shape import Architecture, Block, DeltaShape
 from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
@@ -23,10 +24,11 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
         weights += int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * (14 if route.eager else size)
 
     # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
-    layers = [_kept(job, model, block, route) for block in model.blocks]
+    at_once = min(SLICE_TOKENS / tokens, 1) if route.offload == "all" else 1  # the share of the tokens in an MLP
+    layers = [_kept(job, model, block, route, at_once) for block in model.blocks]
     kept = max(sum(layers[route.recomputed :]), *layers[: route.recomputed], 0)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
-    working = 2 * max(block.mlp_width for block in model.blocks) + 6 * model.width
+    working = 2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width
     wide = any(attention.size > LARGEST_HEAD for attention in model.attentions)
     return {
         "context": CONTEXT_BYTES,
@@ -37,7 +39,7 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     }
 
 
-def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
+def _kept(job: Job, model: Architecture, block: Block, route: Route, at_once: float) -> float:
     """What a layer keeps for its backward pass, in values a token."""
     mixer, plain = block.mixer, route.eager or route.attention == "plain"
     q, keys = mixer.heads * mixer.size, mixer.key_heads * mixer.size
@@ -48,5 +50,7 @@ def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
         heads = q * (1 + mixer.gated) + 2 * keys * (mixer.borrows is None)
         mixing = heads * (1 + mixer.norms) + q * (1 + mixer.gated)
     streams = 4 + 2 * model.sandwich + 2 * bool(model.per_layer_width)
-    values = streams * model.width + mixing + 3 * block.mlp_width + 3 * model.per_layer_width + 7 * job.rank + 400
-    return values * 3 // 2 if plain else values
+    values = (
+        streams * model.width + mixing + 3 * at_once * block.mlp_width + 3 * model.per_layer_width + 7 * job.rank + 400
+    )
+    return 1.5 * values if plain else values

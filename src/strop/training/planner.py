@@ -1,9 +1,12 @@
 """From a job and a card to the fastest route that fits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import dropwhile
+from typing import Any
 
 from strop.job import Job, Plan, UserError
+from strop.job.settings import flag
 from strop.kernels.delta_chunks import SIZES
 from strop.kernels.flash import LARGEST_HEAD
 from strop.models.shape import Architecture, DeltaShape
@@ -17,21 +20,48 @@ _PASS_TOKENS = 2048, 16384
 
 def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[Route]:
     """The fastest route that should fit, then ever leaner ones to fall back on. `most_tokens` is the largest step."""
-    budget = min(plan.memory_bytes or card.memory, card.memory)
+    found, _ = choose(job, plan, model, card, most_tokens)
+    needs = sum(estimate(job, model, found[0], most_tokens).values())
+    if needs > 1.15 * budget(plan, card):  # nearer than that, the card has the last word
+        raise UserError(
+            f"This job needs about {needs / 2**30:.1f} GiB, and has {budget(plan, card) / 2**30:.1f} GiB "
+            f"on the {card.name}. It would fit with {', or '.join(cures(job, plan, model, card, most_tokens))}."
+        )
+    return found
 
-    def needs(route: Route) -> int:
-        return sum(estimate(job, model, route, most_tokens).values())
+
+def budget(plan: Plan, card: Card) -> int:
+    return min(plan.memory_bytes or card.memory, card.memory)
+
+
+def choose(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> tuple[list[Route], bool]:
+    """The routes from the first that fits, or else the leanest; and whether any fits."""
+
+    def too_large(route: Route) -> bool:
+        return sum(estimate(job, model, route, most_tokens).values()) > budget(plan, card)
 
     ladder = list(dict.fromkeys(_ladder(job, plan, model, card, most_tokens)))
-    fitting = list(dropwhile(lambda route: needs(route) > budget, ladder))
-    if not fitting and needs(ladder[-1]) > 1.15 * budget:  # nearer than that, the card has the last word
-        cures = ["--weights nf4"] * (job.weights == "bf16") + ["a shorter --seq-len", "a lower --rank"]
-        cures += ["fewer pinned plan options"] * (plan != Plan(memory=plan.memory))
-        raise UserError(
-            f"This job needs about {needs(ladder[-1]) / 2**30:.1f} GiB, and has {budget / 2**30:.1f} GiB "
-            f"on the {card.name}. Try {', '.join(cures)} or a smaller model."
-        )
-    return fitting or ladder[-1:]
+    fitting = list(dropwhile(too_large, ladder))
+    return fitting or ladder[-1:], bool(fitting)
+
+
+def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[str]:
+    """Changes of which each would make the job fit: the least of each kind, and pairs only where no single one does."""
+
+    def fits(**changes: Any) -> bool:
+        return choose(replace(job, **changes), Plan(memory=plan.memory), model, card, most_tokens)[1]
+
+    if fits():
+        return ["no plan option pinned"]
+    packing = [{"weights": "nf4"}] * (job.weights == "bf16")
+    kinds: list[list[dict[str, Any]]] = [
+        [{"seq_len": job.seq_len >> n} for n in range(1, 20) if job.seq_len >> n >= 128],
+        [{"rank": job.rank >> n} for n in range(1, 12) if job.rank >> n >= 4],
+    ]
+    for tried in ([packing, *kinds], [[first | second for first in packing for second in kind] for kind in kinds]):
+        if found := list(filter(None, (next((each for each in kind if fits(**each)), None) for kind in tried))):
+            return [" ".join(f"{flag(name)} {value}" for name, value in each.items()) for each in found]
+    return ["a smaller model", "more memory"]
 
 
 def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
@@ -57,9 +87,10 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
         passes = -(-step_rows // rows)
         yield route(-(-step_rows // passes), 0, "none")  # as many passes, more evenly filled
     yield route(1, 0, "none")
+    apart = bool(card.capability) and not card.unified and not model.lacking
     for eighths in range(9):  # looking tokens up on the host costs less than recomputing a layer
-        yield route(1, -(-model.layers * eighths // 8), "embeddings" if card.capability and model.looked_up else "none")
-    if card.capability and not model.lacking:
+        yield route(1, -(-model.layers * eighths // 8), "embeddings" if apart and model.looked_up else "none")
+    if apart:
         yield route(1, model.layers, "all")
 
 

@@ -16,11 +16,11 @@ def needed_operations(model: Architecture, trainable: int, documents: Sequence[D
     return (
         sum(map(len, documents)) * (4 * frozen + 6 * trainable)
         + supervised * 4 * model.vocabulary * model.width
-        + 3 * sum(_mixing(block.mixer, len(document)) for document in documents for block in model.blocks)
+        + 3 * sum(mixing_operations(block.mixer, len(document)) for document in documents for block in model.blocks)
     )
 
 
-def _mixing(mixer: AttentionShape | DeltaShape, length: int) -> int:
+def mixing_operations(mixer: AttentionShape | DeltaShape, length: int) -> int:
     """The forward operations of one layer on one document."""
     if isinstance(mixer, DeltaShape):  # three products with the state, and four inside chunks of 64
         return length * mixer.heads * mixer.size * (6 * mixer.size + 8 * 64)

@@ -1,0 +1,47 @@
+"""How fast a card multiplies and how fast it reads memory: from its data sheet, or timed here."""
+
+from dataclasses import dataclass
+
+import torch
+
+from strop.training.card import DTYPES, Card
+from strop.workflows.benchmark.limit import clock, sustained_rate
+
+# Usable GiB, compute capability, dense 16-bit TFLOP/s with fp32 sums, and GB/s.
+_SHEETS = {
+    "t4": (14.7, (7, 5), 65, 320),
+    "l4": (22.5, (8, 9), 121, 300),
+    "a10g": (22.5, (8, 6), 70, 600),
+    "a100-40": (39.5, (8, 0), 312, 1555),
+    "a100": (79.2, (8, 0), 312, 2039),
+    "h100": (79.2, (9, 0), 989, 3350),
+    "h200": (139.8, (9, 0), 989, 4800),
+    "3090": (23.6, (8, 6), 71, 936),
+    "4090": (23.6, (8, 9), 165, 1008),
+    "5090": (31.4, (12, 0), 209, 1792),
+    "gb10": (110.0, (12, 1), 100, 273),
+}
+# The shares of its data sheet that an H100 sustains. Other cards are taken to do the same.
+_OF_OPERATIONS, _OF_BYTES = 0.685, 0.87
+
+
+@dataclass(frozen=True)
+class Rates:
+    operations: float  # a second
+    bytes: float
+
+
+def from_sheet(name: str) -> tuple[Card, Rates]:
+    memory, capability, teraflops, gigabytes = _SHEETS[name]
+    card = Card(name.upper(), int(memory * 2**30), capability, triton=True, unified=name == "gb10")
+    return card, Rates(_OF_OPERATIONS * teraflops * 1e12, _OF_BYTES * gigabytes * 1e9)
+
+
+def timed(card: Card, dtype: str) -> Rates:
+    source, target = torch.ones(2, 2**27, dtype=torch.uint8, device=card.device)
+    target.copy_(source)
+    start, copies = clock(card.device), 100 if card.capability else 3
+    for _ in range(copies):
+        target.copy_(source)
+    moved = 2 * copies * len(source) / (clock(card.device) - start)
+    return Rates(sustained_rate(card.device, DTYPES[dtype]), moved)

@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+
+import strop
+from strop.cli.main import main
+
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+ROWS = [
+    pytest.param(row, id=f"{name} {row['label']}")
+    for name in ("dense", "dense-memory", "small")
+    for row in json.loads((RESULTS / f"{name}.json").read_text())["rows"]
+    if row["engine"] == "strop" and row["status"] == "ok"
+]
+
+
+@pytest.fixture
+def config(tmp_path):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "vocab_size": 32000, **shape}))
+    return str(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_predictions_are_near_the_records(shared, row):
+    job = strop.Job(**row["job"] | {"model": shared / "shapes" / row["job"]["model"]})
+    result = strop.plan(job, plan=strop.Plan(**row["plan"]), gpu="h100")
+    assert result["peak_bytes"] == pytest.approx(row["peak_bytes"], rel=0.1)
+    assert result["tokens_per_second"] == pytest.approx(row["tokens_per_second"], rel=0.2)
+    assert (result["parameters"], result["trainable_parameters"]) == (row["parameters"], row["trainable_parameters"])
+
+
+def test_named_cards_from_a_config_alone(config, capsys):
+    assert main(["plan", config, "--gpu", "l4", "h100", "--tokens", "2e9", "--price", "0.8", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    l4, h100 = result["rows"]
+    assert result["parameters"] == 7_241_732_096  # Mistral 7B's
+    assert result["fits"] and result["peak_bytes"] == l4["peak_bytes"] < 22.5 * 2**30
+    assert l4["seconds"] == pytest.approx(2e9 / l4["tokens_per_second"])
+    assert l4["cost"] == pytest.approx(0.8 * l4["seconds"] / 3600)
+    assert h100["tokens_per_second"] > 5 * l4["tokens_per_second"]
+
+
+def test_a_job_that_does_not_fit_gets_a_cure_and_no_time(config, capsys):
+    assert main(["plan", config, "--gpu", "4090", "--memory", "8GiB", "--steps", "10"]) == 0
+    text = capsys.readouterr().out
+    assert "4090: does not fit (an estimate from its data sheet)" in text
+    assert "it would fit with --weights nf4\n" in text
+    assert "tokens/s" not in text
+
+
+def test_data_gives_the_real_lengths_and_measuring_real_steps(tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"prompt": "Say", "completion": "a" * n}) + "\n" for n in range(1, 9)))
+    job = strop.Job(tiny.checkpoint(tmp_path / "model"), data, batch=4, epochs=3)
+    result = strop.plan(job, measure=True)
+    assert result["tokens"] == 3 * strop.data(job)["tokens"]
+    assert result["basis"] == "steps"
+    assert result["seconds"] == pytest.approx(result["start_seconds"] + result["tokens"] / result["tokens_per_second"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--gpu", "v100"], "t4 or l4"), (["--gpu", "t4", "--measure"], "Give one"), (["--price", "1"], "--tokens")],
+)
+def test_mistakes(config, capsys, flags, message):
+    assert main(["plan", config, *flags]) == 2
+    assert message in capsys.readouterr().err
