@@ -17,12 +17,17 @@ def in_room(x):
     return result.copy_(x)
 
 
+def column_by_column(x):
+    """As a gradient comes back through a transpose."""
+    return x.T.contiguous().T
+
+
 @pytest.mark.parametrize(
     ("rank", "spans"), [(16, ((0, 320), (320, 400))), (5, ((320, 400),)), (40, ((0, 7), (9, 400)))]
 )
-@pytest.mark.parametrize("room", [False, True])
+@pytest.mark.parametrize("lay", [torch.clone, in_room, column_by_column])
 @pytest.mark.parametrize("stored", ["bf16", "nf4", "with dropout"])
-def test_folded(rank, spans, room, stored):
+def test_folded(rank, spans, lay, stored):
     dropout = Dropout(noise_for(3, 0.5).to(DEVICE), 2) if stored == "with dropout" else None
     margin, matrix = margin_for(rank * len(spans)), draw(400, 192) / 16
 
@@ -32,7 +37,8 @@ def test_folded(rank, spans, room, stored):
         weight = Dense(torch.nn.functional.pad(matrix, (0, margin, 0, margin), value=torch.nan).to(dtype), margin)
         if stored == "nf4":
             weight = FourBit(tuple(pack(part, "nf4") for part in matrix.split([320, 80])), dtype, margin)
-        x, dy = ((in_room if room else torch.clone)(draw(150, width).to(dtype)) for width in (192, 400))
+        x, dy = (lay(draw(150, width).to(dtype)) for width in (192, 400))
+        x = x.contiguous() if lay is column_by_column else x
         y = linear(x.requires_grad_(), weight, draw(400).to(dtype), Adapter(a.requires_grad_(), b, spans, 2.0, dropout))
         backward([y], [dy])
         compute.unclaimed = claim(x), claim(dy)

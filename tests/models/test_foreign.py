@@ -117,3 +117,10 @@ def test_no_weight_is_left_random(tmp_path, change, message):
     with pytest.raises(UserError, match=message) as raised:
         reference.learner(job, Plan())
     assert "model.layers.1.mlp.fc1.weight" in str(raised.value)
+
+
+def test_a_tensor_that_the_config_has_no_place_for_is_named(tmp_path):
+    job, path = job_for(tmp_path, "phi"), tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))
+    with pytest.raises(UserError, match=r"holds model\.layers\.1\."):
+        reference.learner(job, Plan())

@@ -105,10 +105,13 @@ def test_what_bitsandbytes_quantised_loads_as_it_is(tmp_path, family, settings):
     ours, truth = (reference.learner(replace(job, model=tmp_path / name), Plan()) for name in ("quantised", "whole"))
     assert ours.gradient(DOCUMENTS).loss == pytest.approx(truth.gradient(DOCUMENTS).loss, abs=1e-5)
     assert error(ours.adapters.gradients, truth.adapters.gradients) < 1e-5
+    repacked = replace(job, model=tmp_path / "quantised", weights="figquant")
     if "load_in_4bit" in settings:
-        assert ours.model.weight_bytes < 0.7 * truth.model.weight_bytes
-    with pytest.raises(UserError, match="quantised already"):
-        loss(replace(job, model=tmp_path / "quantised", weights="figquant"))
+        with pytest.raises(UserError, match="quantised already"):
+            loss(repacked)
+    else:
+        ours = reference.learner(repacked, Plan())
+    assert ours.model.weight_bytes < 0.7 * truth.model.weight_bytes
 
 
 def test_four_bit_gradients_are_those_of_the_expanded_weights(tmp_path):

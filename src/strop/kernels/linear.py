@@ -92,6 +92,7 @@ class _Folded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, u), adapter = ctx.saved_tensors, ctx.adapter
+        dy = dy if dy.stride(1) == 1 else dy.contiguous()  # as after a transpose; the kernels take only rows apart
         frame, margin = ctx.weight.framed(), ctx.weight.margin
         if not isinstance(ctx.weight, Dense):  # whose frame still holds the adapter
             place(adapter, frame, margin)

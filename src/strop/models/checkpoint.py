@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from strop.job import UserError
+from strop.job.job import Weights
 from strop.job.source import fetch, read_json
 from strop.kernels.fourbit import Packed
 from strop.models.prequantised import prequantised
@@ -24,6 +25,10 @@ class Checkpoint:
     name: str  # a Hub name or a folder
     config: dict[str, Any]
     adapter: Path | None = None  # the PEFT adapter that was named in its place
+
+    def held_as(self, weights: Weights) -> Weights:
+        """The format in which a job that asks for `weights` holds them."""
+        return "nf4" if (self.config.get("quantization_config") or {}).get("load_in_4bit") else weights
 
 
 def find(name: str) -> Checkpoint:
@@ -57,6 +62,7 @@ class Tensors:
             files = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
             folder = fetch(name, files)
         self.name = name
+        self.in_files: dict[str, str] = {}  # the keys that `rename` changed
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in (folder / file for file in files):
@@ -81,7 +87,13 @@ class Tensors:
     def _stored(self, key: str) -> Tensor:
         # Opened anew each time, so that the pages of a tensor leave the process when the tensor does.
         with open_safetensors(self.paths[key]) as file:
-            return file.get_tensor(key)
+            return file.get_tensor(self.in_files.get(key, key))
+
+    def rename(self, old: str, new: str) -> None:
+        """Give the keys that start with `old` another start."""
+        for key in [key for key in self.shapes if key.startswith(old) and key not in self.quantised]:
+            self.in_files[renamed := new + key.removeprefix(old)] = key
+            self.paths[renamed], self.shapes[renamed] = self.paths.pop(key), self.shapes.pop(key)
 
     def require(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
         for key, shape in wanted.items():

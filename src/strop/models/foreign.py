@@ -5,6 +5,7 @@ length, padded at the end, where a causal model cannot see the padding.
 """
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,6 +50,7 @@ def outline(config: Config, name: str, lacking: str) -> Outline:
     head, found, text = model.get_output_embeddings(), hosted.projections(model), model.config.get_text_config()
     if not isinstance(head, nn.Linear) or not found:
         raise UserError(f"{name} has no blocks of linear layers under a linear head. Give a causal language model.")
+    decoder = model.get_decoder().named_modules()
     width, heads = head.in_features, getattr(text, "num_attention_heads", 1)
     attention = AttentionShape(heads, heads, max(width // heads, 1), {"rope_type": "default"})
     experts = getattr(text, "num_experts_per_tok", 0) * (getattr(text, "moe_intermediate_size", 0) or 4 * width)
@@ -59,6 +61,7 @@ def outline(config: Config, name: str, lacking: str) -> Outline:
         eps=0.0,
         context=getattr(text, "max_position_embeddings", None) or 2**24,
         tied=head.weight is model.get_input_embeddings().weight,
+        bounded=any(isinstance(x, nn.Embedding) and re.search("pos|wpe", key) for key, x in decoder),
         lacking=lacking,
         config=config,
         found=tuple(found),

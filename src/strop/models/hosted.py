@@ -1,6 +1,7 @@
 """A model that transformers builds, with strop's linear layers put in. It trains what the native decoder cannot,
 and it generates."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
@@ -18,6 +19,8 @@ from strop.models.decoder import Linear
 from strop.models.loading import Storage, frozen
 from strop.models.shape import Config, Joined
 
+_BESIDE_THE_TEXT = r"vision|visual|audio|mtp"
+
 
 class Projection(nn.Module):
     def __init__(self, linear: Linear) -> None:
@@ -25,7 +28,18 @@ class Projection(nn.Module):
         self.linear = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return self.linear(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
+
+
+class _OnHost(nn.Module):
+    """A table that stays mapped from its file, as it may have while training."""
+
+    def __init__(self, table: nn.Embedding, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.look_up, self.dtype = table.forward, dtype  # no submodule, which would move with the model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.look_up(ids.cpu()).to(ids.device, self.dtype)
 
 
 def skeleton(config: Config, name: str) -> Any:
@@ -42,9 +56,12 @@ def pretrained(config: Config, tensors: Tensors) -> Any:
         settings = _settings(config, tensors.name)
         options = {"config": settings, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
         if tensors.quantised:  # which transformers would hand to bitsandbytes
-            builder = type(skeleton(config, tensors.name))
-            weights = {key: tensors[key] for key in tensors.shapes}
-            model, report = builder.from_pretrained(None, state_dict=weights, **options)
+            empty = skeleton(config, tensors.name)
+            # `put_in` takes these from the files as they are, so they are never expanded.
+            packed = {_four_bit_key(tensors, name) for joined in projections(empty) for name in joined.outputs}
+            hollow = torch.tensor(torch.nan, dtype=dtype)
+            weights = {k: hollow.expand(shape) if k in packed else tensors[k] for k, shape in tensors.shapes.items()}
+            model, report = type(empty).from_pretrained(None, state_dict=weights, **options)
         else:
             options |= {"use_safetensors": True, "trust_remote_code": trusts_remote_code()}
             model, report = _builder(config, settings).from_pretrained(fetch(tensors.name, ["config.json"]), **options)
@@ -55,7 +72,25 @@ def pretrained(config: Config, tensors: Tensors) -> Any:
             f"{tensors.name}: {key} has shape {list(stored)}, where config.json implies {list(wanted)}. "
             "Use the config that was saved with these weights."
         )
+    for key in sorted(report["unexpected_keys"]):
+        if re.search(r"\.\d+\..*(weight|scale)", key) and not re.search(_BESIDE_THE_TEXT, key):
+            raise UserError(
+                f"{tensors.name} holds {key}, for which its config.json has no place. "
+                "Use the config that was saved with these weights."
+            )
+    if "text_config" in config:
+        for name, child in list(model.base_model.named_children()):
+            if re.search(_BESIDE_THE_TEXT, name) and model.get_decoder() not in child.modules():
+                setattr(model.base_model, name, None)
     return model.requires_grad_(False)
+
+
+def _four_bit_key(tensors: Tensors, module: str) -> str | None:
+    """Its weight's key, if that is stored in four bits. Files may have another prefix than the modules have."""
+    ending = re.sub(r"^.*?(?=\.\d+\.)", "", f"{module}.weight")
+    keys = [key for key, each in tensors.quantised.items() if each.state and key.endswith(ending)]
+    keys = [key for key in keys if not re.search(_BESIDE_THE_TEXT, key)]
+    return keys[0] if len(keys) == 1 else None
 
 
 def blocks(model: Any) -> dict[str, nn.Module]:
@@ -86,14 +121,18 @@ def put_in(model: Any, tensors: Tensors, adapters: Mapping[str, Adapter | None],
     """Replace the layers named in `adapters` with strop's, one by one, so the card never holds them unquantised."""
     for name, adapter in adapters.items():
         module = model.get_submodule(name)
-        part: Any = tensors.packed(f"{name}.weight", storage.device) or matrix_of(module)
+        part: Any = tensors.packed(_four_bit_key(tensors, name) or "", storage.device) or matrix_of(module)
         bias = None if module.bias is None else module.bias.data.to(storage.device, storage.dtype)
         model.set_submodule(name, Projection(Linear(frozen([part], adapter, storage), bias, adapter)))
 
 
 def move(model: Any, storage: Storage) -> Any:
     """The rest of the model to the card, in the job's arithmetic, but for what transformers keeps in fp32."""
-    stored = model.get_input_embeddings().weight.dtype
+    decoder, first = model.get_decoder(), model.get_input_embeddings().weight
+    for name, table in list(decoder.named_children()):
+        if isinstance(table, nn.Embedding) and table.weight.numel() > first.numel():  # Gemma's, for each layer
+            setattr(decoder, name, _OnHost(table, storage.dtype))
+    stored = first.dtype
     for tensor in model.state_dict(keep_vars=True).values():  # which leaves out tables such as rope's
         tensor.data = tensor.data.to(storage.device, storage.dtype if tensor.dtype == stored else None)
     model.config.dtype = storage.dtype

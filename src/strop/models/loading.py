@@ -52,6 +52,8 @@ def load(model: Architecture, tensors: Tensors, adapters: Adapters, storage: Sto
 
 def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
     """Account for every tensor, and give the keys of the embedding and the head: one, if they are one."""
+    if model.embedding not in tensors.shapes:  # transformers saves a multimodal model's text part under its old names
+        tensors.rename("model.language_model.", model.prefix)
     # A tied checkpoint holds the shared matrix under either name. If it holds two that differ, transformers uses both.
     ends = [key for key in (model.embedding, HEAD) if key in tensors.shapes or not model.tied] or [model.embedding]
     if model.tied and len(ends) == 2 and torch.equal(tensors[model.embedding], tensors[HEAD]):
@@ -137,9 +139,11 @@ def frozen(parts: Sequence[Tensor] | Sequence[Packed], adapter: Adapter | None, 
 
 
 def format_to_pack(weights: str, tensors: Tensors) -> str:
-    """The format for matrices that the checkpoint does not hold quantised. A quantised one loads as it is."""
-    if tensors.quantised and weights not in ("bf16", "nf4"):
+    """The format for matrices that are not stored in four bits. A checkpoint that has such loads as it is."""
+    if not any(each.state for each in tensors.quantised.values()):
+        return weights
+    if weights not in ("bf16", "nf4"):
         raise UserError(
             f"{tensors.name} is quantised already. Leave --weights out, or give the model it was made from."
         )
-    return "bf16" if tensors.quantised else weights
+    return "bf16"

@@ -100,6 +100,7 @@ class Architecture:
     logit_cap: float | None = None
     per_layer_width: int = 0  # of the embedding that each layer has to itself
     per_layer_vocabulary: int = 0
+    bounded: bool = False  # whether it has no position beyond `context`
     lacking: str | None = None  # the feature that the native decoder lacks, in a model that goes through transformers
 
     @property

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +61,9 @@ class Learner:
                 f"{checkpoint.name} changes its rope scaling beyond {steady} tokens. Use --seq-len {steady} or less."
             )
         self._most_tokens, self._memory = most_tokens or job.batch * job.seq_len, plan.memory
-        self._routes = planner.routes(job, plan, model, self.card, self._most_tokens)
+        self._routes = planner.routes(
+            replace(job, weights=checkpoint.held_as(job.weights)), plan, model, self.card, self._most_tokens
+        )
         tensors, route, device = Tensors(checkpoint.name), self._routes[0], self.card.device
 
         confine(device, plan.memory_bytes)
@@ -160,7 +163,12 @@ class Learner:
                     self._passes = Passes(self.model, self._routes[0], self._most_tokens)
                     self._passes.warm_up()
                 return work(self._passes)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                # Graphs, cuBLAS and Triton take memory outside PyTorch's allocator, and have errors of their own.
+                if not isinstance(error, torch.OutOfMemoryError) and not re.search(
+                    "out of memory|ALLOC_FAILED", str(error)
+                ):
+                    raise
                 self._passes = None
             gc.collect()
             torch.cuda.empty_cache()

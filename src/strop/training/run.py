@@ -141,10 +141,13 @@ def _longest_document(job: Job, model: Architecture, data: Prepared) -> int:
     sets = [each for each in (data.train, data.held_out) if each]
     suspects = (each.documents([int(index)]) for each in sets for index in np.flatnonzero(each.lengths > model.context))
     if job.seq_len > model.context and any(len(each) > model.context for some in suspects for each in some):
-        log.warning(
+        message = (
             f"Some examples are longer than the {model.context:,} tokens that {job.model} was made for. "
             f"--seq-len {model.context} cuts them."
         )
+        if model.bounded:
+            raise UserError(message)
+        log.warning(message)
     return min(job.seq_len, max(int(each.lengths.max()) for each in sets))
 
 
@@ -152,13 +155,13 @@ def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
     job, adapted = learner.job, learner.adapters.by_projection
     trainable, frozen = len(learner.adapters.values), learner.architecture.parameters
     pins = [f"{flag(name)} {value}" for name, value in asdict(learner.plan).items() if name != "eager" and value]
-    lacking = learner.architecture.lacking
+    lacking, held = learner.architecture.lacking, base.held_as(job.weights)
     way = f"through transformers, since strop's own decoder lacks {lacking}" if lacking else "on strop's own decoder"
     return [
         f"model: {base.name}, {way}" + f", from the adapter {job.model}" * bool(base.adapter),
         f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
         f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
-        f"weights: {size(learner.model.weight_bytes)} in {job.dtype if job.weights == 'bf16' else job.weights}",
+        f"weights: {size(learner.model.weight_bytes)} in {job.dtype if held == 'bf16' else held}",
         f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {' '.join(pins)}"
         + " --eager" * bool(learner.plan.eager),
     ]
@@ -172,7 +175,7 @@ def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any],
     for path in described_by(data.tokenizer):
         (copy := folder / path.relative_to(data.tokenizer)).parent.mkdir(exist_ok=True)
         write(copy, path.read_bytes())
-    write(folder / ADAPTER_CONFIG, adapter_config(job, base.name, facts["job"]["targets"]))
+    write(folder / ADAPTER_CONFIG, adapter_config(job, base, facts["job"]["targets"]))
     write(folder / GENERATION, {"eos_token_id": list(data.stop_ids)})
     write(folder / JOB, job_yaml(job))
     write(folder / CARD, model_card(base.name, facts["job"], None))

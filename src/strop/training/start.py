@@ -23,6 +23,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),  # the tensors say the same
     *(
         "task_type",
+        "fan_in_fan_out",
         "inference_mode",
         "auto_mapping",
         "peft_version",

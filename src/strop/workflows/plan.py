@@ -48,8 +48,7 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     linears = list(model.all_linears())
     if base.adapter:
         job = start.adopted(job, base.adapter, linears, ())
-    if base.config.get("quantization_config"):
-        job = replace(job, weights="nf4" if base.config["quantization_config"].get("load_in_4bit") else "bf16")
+    job = replace(job, weights=base.held_as(job.weights))
     if job.seq_len > model.context:
         log.warning(f"--seq-len {job.seq_len} is more than the {model.context:,} tokens that the model was made for.")
     counts = {"parameters": model.parameters, "trainable_parameters": trainable_parameters(job, linears)}

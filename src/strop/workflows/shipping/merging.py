@@ -91,13 +91,13 @@ def rounded(weight: Tensor, dtype: torch.dtype, key: str) -> Tensor:
 
 def write_checkpoint(subject: Trained, tensors: Tensors, folder: Path) -> None:
     """Each shard is copied, and its changed tensors are written over one by one. All else stays byte for byte."""
-    modules = changed(subject)
+    modules, renamed = changed(subject), {stored: key for key, stored in tensors.in_files.items()}
     for source in dict.fromkeys(tensors.paths.values()):
         with open(shutil.copyfile(source, folder / source.name), "r+b") as shard:
             # safetensors: the header's length in eight bytes, the header, then the data.
             length = int.from_bytes(shard.read(8), "little")
-            for key, entry in json.loads(shard.read(length)).items():
-                if key in modules:
+            for in_file, entry in json.loads(shard.read(length)).items():
+                if (key := renamed.get(in_file, in_file)) in modules:
                     stored = tensors[key]
                     weight = rounded(merged(subject, modules[key], stored), stored.dtype, key).cpu().contiguous()
                     shard.seek(8 + length + entry["data_offsets"][0])
