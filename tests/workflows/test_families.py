@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import strop
 from strop.corpus.prepare import prepare
+from strop.training.card import this_card
 
 MODELS = {
     "gemma4": tiny.GEMMA_SMALL,
@@ -35,10 +36,11 @@ def test_a_run_loads_in_peft_chats_and_merges(tmp_path, family):
     summary = strop.train(job, run)
     assert summary["eval_loss"] < summary["eval_loss_before"] - 0.1
 
+    device = this_card().device
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         model = peft.PeftModel.from_pretrained(tiny.model_class(family).from_pretrained(base), run, is_trainable=True)
-    loss, _ = reference.backward(model.eval(), prepare(job).train.documents([0]))
+    loss, _ = reference.backward(model.to(device).eval(), prepare(job).train.documents([0]))
     assert loss == pytest.approx(summary["eval_loss"], abs=1e-4)
 
     assert strop.chat(run, "Count to three.", max_tokens=3)["turns"]
@@ -47,8 +49,8 @@ def test_a_run_loads_in_peft_chats_and_merges(tmp_path, family):
             strop.export(run, "merged", tmp_path / "merged")
         return
     strop.export(run, "merged", tmp_path / "merged")
-    merged = tiny.model_class(family).from_pretrained(tmp_path / "merged")
-    ids = torch.tensor([[5, 6, 7, 8]])
+    merged = tiny.model_class(family).from_pretrained(tmp_path / "merged").to(device)
+    ids = torch.tensor([[5, 6, 7, 8]], device=device)
     torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 

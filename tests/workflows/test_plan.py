@@ -10,7 +10,7 @@ from strop.cli.main import main
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 ROWS = [
     pytest.param(row, id=f"{name} {row['label']}")
-    for name in ("dense", "dense-memory", "small")
+    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep")
     for row in json.loads((RESULTS / f"{name}.json").read_text())["rows"]
     if row["engine"] == "strop" and row["status"] == "ok"
 ]
