@@ -60,6 +60,14 @@ def test_the_tuned_forms_are_within_twice_the_error_of_plain_bf16(tmp_path, fami
     assert error(gradients(learner)[1], truth) <= 2 * error(plain, truth)
 
 
+def test_recomputed_layers_run_twice(tmp_path):
+    learner, runs = reference.learner(job_for(tmp_path, "phi"), Plan(recompute=1)), []
+    for index, layer in enumerate(learner.model.layers):
+        layer.self_attn.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
+    learner.gradient(DOCUMENTS[:1])
+    assert runs == [0, 1, 0]
+
+
 def test_four_bit_weights(tmp_path):
     learner = reference.learner(replace(job_for(tmp_path, "gpt2", **NO_DROPOUT), weights="nf4"), Plan())
     model = reference.peft_model(learner)

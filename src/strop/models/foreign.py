@@ -8,10 +8,12 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from strop.job import UserError
 from strop.kernels.attention import Layout
@@ -100,7 +102,9 @@ class Foreign:
     def __call__(self, ids: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: bool = False) -> Tensor:
         self.model.train(torch.is_grad_enabled())
         for index, layer in enumerate(self.layers):
-            layer.gradient_checkpointing = index < recomputed
+            # transformers' own switch for this changes from release to release, and some models lack it.
+            forward = partial(type(layer).forward, layer)
+            layer.forward = partial(checkpoint, forward, use_reentrant=False) if index < recomputed else forward
         device, rows, hidden = ids[0].device, iter(ids[0].split(layout.lengths)), []
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(int(self.noise[0]))  # so that the model's own dropout is the same in a resumed run
@@ -133,9 +137,6 @@ def load(shape: Outline, tensors: Tensors, adapters: Adapters, storage: Storage)
     chosen = {name: adapters.of(joined) for joined in shape.found for name in joined.outputs}
     hosted.put_in(model, tensors, chosen, storage)
     weights = [*hosted.move(model, storage).parameters(), *(model.get_submodule(name).linear.weight for name in chosen)]
-    if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
     head = model.get_output_embeddings()
     model.set_output_embeddings(_Tap(head))
     steady = (getattr(text, "rope_parameters", None) or {}).get("original_max_position_embeddings") or shape.context

@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from strop.job import Job
-from strop.models.checkpoint import Checkpoint
 
 _TOWERS = r".*(vision|visual|audio).*"  # whose projections have the same short names as the text model's
 _BUILT_IN = (("template", "alpaca"), ("template", "model"))
@@ -23,18 +22,18 @@ def target_modules(adapted: Sequence[str], every: Sequence[str]) -> list[str]:
     return targets
 
 
-def adapter_config(job: Job, base: Checkpoint, targets: Sequence[str]) -> dict[str, Any]:
+def adapter_config(job: Job, base: str, targets: Sequence[str], multimodal: bool) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
+        "base_model_name_or_path": base,
         "r": job.rank,
         "lora_alpha": int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
         "lora_dropout": job.dropout,
         "target_modules": list(targets),
         "bias": "none",
         "inference_mode": True,
-    } | ({"exclude_modules": _TOWERS} if "text_config" in base.config else {})
+    } | ({"exclude_modules": _TOWERS} if multimodal else {})
 
 
 def job_yaml(job: Job) -> str:

@@ -175,7 +175,9 @@ def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any],
     for path in described_by(data.tokenizer):
         (copy := folder / path.relative_to(data.tokenizer)).parent.mkdir(exist_ok=True)
         write(copy, path.read_bytes())
-    write(folder / ADAPTER_CONFIG, adapter_config(job, base, facts["job"]["targets"]))
+    write(
+        folder / ADAPTER_CONFIG, adapter_config(job, base.name, facts["job"]["targets"], "text_config" in base.config)
+    )
     write(folder / GENERATION, {"eos_token_id": list(data.stop_ids)})
     write(folder / JOB, job_yaml(job))
     write(folder / CARD, model_card(base.name, facts["job"], None))
