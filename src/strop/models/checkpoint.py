@@ -1,6 +1,6 @@
 """A model's config and tensors, as transformers saves them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from strop.kernels.fourbit import Packed
 from strop.models.prequantised import prequantised
 
 _INDEX = "model.safetensors.index.json"
+_OWN = "Use the config that was saved with these weights."
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,19 @@ class Tensors:
     def require(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
         for key, shape in wanted.items():
             if key not in self.shapes:
-                raise UserError(f"{self.name} lacks the tensor {key}. Fetch or save the whole checkpoint again.")
+                raise self.missing(key)
             if self.shapes[key] != shape:
-                raise UserError(
-                    f"{self.paths[key]}: {key} has shape {list(self.shapes[key])}, where config.json "
-                    f"implies {list(shape)}. Use the config that was saved with these weights."
-                )
+                raise self.misshapen(key, self.shapes[key], shape)
+
+    def missing(self, key: str) -> UserError:
+        return UserError(f"{self.name} lacks the tensor {key}. Fetch or save the whole checkpoint again.")
+
+    def misshapen(self, key: str, stored: Sequence[int], wanted: Sequence[int]) -> UserError:
+        where = self.paths.get(key, self.name)
+        return UserError(f"{where}: {key} has shape {list(stored)}, where config.json implies {list(wanted)}. {_OWN}")
+
+    def unexpected(self, key: str) -> UserError:
+        return UserError(f"{self.name} holds {key}, for which its config.json has no place. {_OWN}")
 
 
 def open_safetensors(path: Path) -> Any:

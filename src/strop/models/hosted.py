@@ -66,18 +66,12 @@ def pretrained(config: Config, tensors: Tensors) -> Any:
             options |= {"use_safetensors": True, "trust_remote_code": trusts_remote_code()}
             model, report = _builder(config, settings).from_pretrained(fetch(tensors.name, ["config.json"]), **options)
     if missing := report["missing_keys"]:
-        raise UserError(f"{tensors.name} lacks the tensor {min(missing)}. Fetch or save the whole checkpoint again.")
+        raise tensors.missing(min(missing))
     for key, stored, wanted in report["mismatched_keys"]:
-        raise UserError(
-            f"{tensors.name}: {key} has shape {list(stored)}, where config.json implies {list(wanted)}. "
-            "Use the config that was saved with these weights."
-        )
+        raise tensors.misshapen(key, stored, wanted)
     for key in sorted(report["unexpected_keys"]):
         if re.search(r"\.\d+\..*(weight|scale)", key) and not re.search(_BESIDE_THE_TEXT, key):
-            raise UserError(
-                f"{tensors.name} holds {key}, for which its config.json has no place. "
-                "Use the config that was saved with these weights."
-            )
+            raise tensors.unexpected(key)
     if "text_config" in config:
         for name, child in list(model.base_model.named_children()):
             if re.search(_BESIDE_THE_TEXT, name) and model.get_decoder() not in child.modules():

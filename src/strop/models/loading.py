@@ -65,10 +65,7 @@ def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
     unused = rf"rotary_emb\.inv_freq$|layers\.({'|'.join(borrowing)})\.self_attn\.[kv]_"
     for key in sorted(tensors.shapes.keys() - shapes.keys()):
         if key.startswith(f"{model.prefix}layers.") and not re.search(unused, key):
-            raise UserError(
-                f"{tensors.name} holds {key}, for which its config.json has no place. "
-                "Use the config that was saved with these weights."
-            )
+            raise tensors.unexpected(key)
     return ends
 
 

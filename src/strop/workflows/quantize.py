@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from strop.corpus.document import Document
@@ -78,13 +77,9 @@ def _load(checkpoint: Checkpoint) -> Any:
 
 
 def _projections(model: Any, name: str) -> list[_Projection]:
-    """The linear layers of the text model's blocks."""
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    found = [
-        _Projection(path, module.weight, module.weight.data, not isinstance(module, nn.Linear))
-        for path, module in model.named_modules()
-        if module in inside and isinstance(module, nn.Linear | transformers.Conv1D) and _layer(path) is not None
-    ]
+    """Those that training quantises."""
+    modules = {path: model.get_submodule(path) for joined in hosted.projections(model) for path in joined.outputs}
+    found = [_Projection(path, x.weight, x.weight.data, not isinstance(x, nn.Linear)) for path, x in modules.items()]
     if not found:
         raise UserError(f"{name} has no linear layers in its blocks. Give a model that has.")
     return found
