@@ -7,7 +7,7 @@ import strop
 from strop.cli.command import Command
 from strop.job import Job, Plan
 from strop.job.planning import Planning
-from strop.job.settings import flag
+from strop.job.settings import as_flags
 from strop.training.progress import duration, size
 
 _BASES = {
@@ -27,8 +27,7 @@ def _show(result: dict[str, Any]) -> None:
         if not row["fits"]:
             print(f"  it would fit with {', or '.join(row['cures'])}")
             continue
-        pins = [flag(name) + f" {value}" * (value is not True) for name, value in row["plan"].items() if value]
-        print(f"  plan    {row['dtype']}, {' '.join(pins)}")
+        print(f"  plan    {row['dtype']}, {as_flags(row['plan'])}")
         print(f"  speed   {row['tokens_per_second']:,.0f} tokens/s")
         if row["seconds"]:
             print(f"  time    {duration(row['seconds'])} for {result['tokens']:,.0f} tokens")

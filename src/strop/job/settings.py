@@ -28,6 +28,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_flags(values: Mapping[str, Any]) -> str:
+    """Those that are set, as a command line gives them."""
+    return " ".join(flag(name) + f" {value}" * (value is not True) for name, value in values.items() if value)
+
+
 def alternatives(hint: Any) -> list[Any]:
     """The types that an annotation allows, None aside."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)

@@ -12,7 +12,7 @@ from strop.job import Job, UserError
 from strop.job.errors import suggestion
 from strop.kernels.adapter import Adapter
 from strop.kernels.dropout import Dropout, noise_for
-from strop.models.shape import Joined
+from strop.models.shape import Joined, module_names
 
 _ATTENTION = r"\.(self_)?(attn|attention)\."
 _GROUPS = {"attn": _ATTENTION, "attn+mlp": rf"{_ATTENTION}|\.(mlp|ffn|feed_forward)\.|\.fc[12]$", "all": ""}
@@ -20,7 +20,7 @@ _GROUPS = {"attn": _ATTENTION, "attn+mlp": rf"{_ATTENTION}|\.(mlp|ffn|feed_forwa
 
 def targeted(targets: Sequence[str], linears: Iterable[Joined]) -> list[str]:
     """The full names of the projections that `targets` select: by group, or by the end of the name as in PEFT."""
-    names = [name for joined in linears for name in joined.outputs]
+    names = module_names(linears)
     chosen: set[str] = set()
     for target in (word.strip() for text in targets for word in text.split(",") if word.strip()):
         if target in _GROUPS:

@@ -15,7 +15,7 @@ from strop.job.source import fetch, read_json
 from strop.kernels.fourbit import Packed
 from strop.models.prequantised import prequantised
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _OWN = "Use the config that was saved with these weights."
 
 
@@ -52,15 +52,15 @@ class Tensors:
     """A checkpoint's tensors by name, each read when it is asked for."""
 
     def __init__(self, name: str) -> None:
-        folder = fetch(name, [_INDEX, "model.safetensors"])
+        folder = fetch(name, [INDEX, "model.safetensors"])
         files = ["model.safetensors"]
         if not (folder / files[0]).exists():
-            if not (folder / _INDEX).exists():
+            if not (folder / INDEX).exists():
                 raise UserError(
                     f"{name} has no model.safetensors. strop never unpickles weights: convert .bin files by "
                     "loading the model in transformers and calling save_pretrained."
                 )
-            files = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+            files = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
             folder = fetch(name, files)
         self.name = name
         self.in_files: dict[str, str] = {}  # the keys that `rename` changed

@@ -13,6 +13,7 @@ from strop.models import hosted
 from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.families import architecture
 from strop.models.loading import Storage, format_to_pack
+from strop.models.shape import module_names
 
 _OWN_BASE = "Name the model that it was trained on in its adapter_config.json."
 
@@ -40,7 +41,7 @@ def load(checkpoint: Checkpoint, updates: Mapping[str, Update], storage: Storage
         a, b = (each.to(storage.device, storage.dtype) for each in (update.a, update.b))
         adapters[name] = Adapter(a, b, ((0, len(b)),), update.scale)
     packs = storage.weights != "bf16" or tensors.quantised
-    packed = [name for joined in shape.all_linears() for name in joined.outputs] if packs else []
+    packed = module_names(shape.all_linears()) if packs else []
     hosted.put_in(model, tensors, {name: adapters.pop(name, None) for name in packed}, storage)
     hosted.put_in(model, tensors, adapters, replace(storage, weights="bf16"))
     return hosted.move(model, storage).eval()

@@ -1,6 +1,6 @@
 """A model of the native decoder as plain data: its sizes, its variations, and the tensors that they imply."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -18,6 +18,14 @@ class Joined:
     inputs: int
     outputs: dict[str, int]  # by the module's full name in the checkpoint
     bias: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.inputs * sum(self.outputs.values())
+
+
+def module_names(linears: Iterable[Joined]) -> list[str]:
+    return [name for joined in linears for name in joined.outputs]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     """Bytes by part, when a pass holds at most `most_tokens`."""
     size, tokens = DTYPES[job.dtype].itemsize, min(route.capacity, most_tokens)
     linears = list(model.all_linears())
-    matrices = [joined.inputs * sum(joined.outputs.values()) for joined in linears]
+    matrices = [joined.size for joined in linears]
     weights = (model.parameters - sum(matrices) - model.looked_up * (route.offload != "none")) * size
     if job.weights == "bf16":
         weights += int(sum(matrices) * size * 1.03)  # with their margins

@@ -77,21 +77,16 @@ class Passes:
     def _forward(self, stream: Stream) -> tuple[Tensor, Callable[[], None]]:
         """The head's input, and what goes backward once that has been overwritten with its gradient."""
         embedded, bounds = self.model.embed(self._staged(stream.ids)), self._send(stream.bounds)
-        layout = Layout(bounds[0], bounds[1], self._kernel(stream.lengths), stream.lengths)
+        layout = Layout(bounds[0], bounds[1], self.route.kernel(stream.lengths), stream.lengths)
         if self.graphs:
             return self.graphs.forward(embedded, layout)
         output = self.model(embedded, layout, self.route.recomputed, self.route.offload == "all")
         return output.data, partial(backward, [output], [output.data])
 
-    def _kernel(self, lengths: Sequence[int]) -> str:
-        # cuDNN builds a plan for each shape, so it gets only those that come again and again.
-        mixed = self.route.attention == "cudnn" and set(lengths) != {self.route.seq_len}
-        return "triton" if mixed else self.route.attention
-
     def _size(self, lengths: Sequence[int]) -> int:
         """How many tokens the pass is filled up to: graphs come in a few sizes."""
         tokens = sum(lengths)
-        if not self.route.graphs or self._kernel(lengths) == "cudnn":
+        if not self.route.graphs or self.route.kernel(lengths) == "cudnn":
             return tokens
         grain = 128 if tokens <= 2048 else 256
         return min(-(-tokens // grain) * grain, self.most_tokens)

@@ -6,7 +6,7 @@ from itertools import dropwhile
 from typing import Any
 
 from strop.job import Job, Plan, UserError
-from strop.job.settings import flag
+from strop.job.settings import as_flags
 from strop.kernels.delta_chunks import SIZES
 from strop.kernels.flash import LARGEST_HEAD
 from strop.models.shape import Architecture, DeltaShape
@@ -60,7 +60,7 @@ def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: in
     ]
     for tried in ([packing, *kinds], [[first | second for first in packing for second in kind] for kind in kinds]):
         if found := list(filter(None, (next((each for each in kind if fits(**each)), None) for kind in tried))):
-            return [" ".join(f"{flag(name)} {value}" for name, value in each.items()) for each in found]
+            return [as_flags(each) for each in found]
     return ["a smaller model", "more memory"]
 
 

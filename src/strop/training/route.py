@@ -1,5 +1,6 @@
 """A plan with nothing left open, in the terms that the step works in."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from strop.job import Plan
@@ -28,6 +29,11 @@ class Route:
     def loss_rows(self) -> int:
         """How many rows of logits exist at a time."""
         return 256 if self.eager else 512 if self.recomputed else 4096
+
+    def kernel(self, lengths: Iterable[int]) -> str:
+        """Attention's, for a pass of such documents."""
+        # cuDNN builds a plan for each shape, so it gets only those that come again and again.
+        return "triton" if self.attention == "cudnn" and set(lengths) != {self.seq_len} else self.attention
 
     def plan(self, memory: str | None) -> Plan:
         """The plan that pins this route."""

@@ -13,7 +13,7 @@ from strop.corpus.order import most_step_tokens, step_count
 from strop.corpus.prepare import Prepared
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import Interrupted
-from strop.job.settings import flag
+from strop.job.settings import as_flags
 from strop.models.adapters import short_names, targeted
 from strop.models.checkpoint import Checkpoint, find
 from strop.models.families import architecture
@@ -154,7 +154,6 @@ def _longest_document(job: Job, model: Architecture, data: Prepared) -> int:
 def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
     job, adapted = learner.job, learner.adapters.by_projection
     trainable, frozen = len(learner.adapters.values), learner.architecture.parameters
-    pins = [f"{flag(name)} {value}" for name, value in asdict(learner.plan).items() if name != "eager" and value]
     lacking, held = learner.architecture.lacking, base.held_as(job.weights)
     way = f"through transformers, since strop's own decoder lacks {lacking}" if lacking else "on strop's own decoder"
     return [
@@ -162,8 +161,7 @@ def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
         f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
         f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if held == 'bf16' else held}",
-        f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {' '.join(pins)}"
-        + " --eager" * bool(learner.plan.eager),
+        f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {as_flags(asdict(learner.plan))}",
     ]
 
 

@@ -13,7 +13,7 @@ from strop.job import Job, UserError
 from strop.job.source import read_json
 from strop.models.adapters import short_names, targeted
 from strop.models.checkpoint import open_safetensors
-from strop.models.shape import Joined
+from strop.models.shape import Joined, module_names
 from strop.training.description import target_modules
 from strop.training.folder import ADAPTER, ADAPTER_CONFIG
 
@@ -43,7 +43,7 @@ _HARMLESS: dict[str, list[Any]] = {
 def adopted(job: Job, adapter: Path, linears: Sequence[Joined], asked: Collection[str]) -> Job:
     """`job` in the adapter's shape. An option conflicts only if it is off its default, or among those `asked` for."""
     rank, alpha = scaling(adapter / ADAPTER_CONFIG)
-    every = [name for joined in linears for name in joined.outputs]
+    every = module_names(linears)
     adapted = _adapted(adapter / ADAPTER, every)
     conflicts = {
         f"--rank {rank}": job.rank != rank and (job.rank != Job.rank or "rank" in asked),

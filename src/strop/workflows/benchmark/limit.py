@@ -11,7 +11,7 @@ from strop.models.shape import Architecture, AttentionShape, DeltaShape
 
 def needed_operations(model: Architecture, trainable: int, documents: Sequence[Document]) -> int:
     """Forward and backward: 4 for each frozen weight, 6 for each trained one, and attention thrice its forward cost."""
-    frozen = sum(joined.inputs * sum(joined.outputs.values()) for joined in model.all_linears())
+    frozen = sum(joined.size for joined in model.all_linears())
     supervised = sum(int(document.learned[1:].sum()) for document in documents)
     return (
         sum(map(len, documents)) * (4 * frozen + 6 * trainable)

@@ -15,10 +15,9 @@ from strop.corpus.cache import cached
 from strop.corpus.tokenizer import saved_tokenizer
 from strop.job import Job
 from strop.job.source import read_json
-from strop.models.checkpoint import Checkpoint
+from strop.models.checkpoint import INDEX, Checkpoint
 from strop.models.families import architecture
 
-_INDEX = "model.safetensors.index.json"
 _NOTE = "random_weights.json"
 _SHARD_VALUES = 2**28
 
@@ -54,7 +53,7 @@ def described(checkpoint: Checkpoint) -> dict[str, Any]:
 def fill(checkpoint: Checkpoint, device: torch.device) -> None:
     """Write the weights, unless they are there. The caller holds the card's lock, so no other does meanwhile."""
     folder = Path(checkpoint.name)
-    if (folder / _INDEX).exists():
+    if (folder / INDEX).exists():
         return
     shapes = architecture(checkpoint.config, checkpoint.name).shapes()
     files, values = {}, 0
@@ -87,7 +86,7 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
         list(pool.map(write, dict.fromkeys(files.values())))
     draft = folder / "index.unfinished"
     draft.write_text(json.dumps({"metadata": {"total_size": 2 * values}, "weight_map": files}))
-    draft.rename(folder / _INDEX)
+    draft.rename(folder / INDEX)
 
 
 def _byte_tokenizer(folder: Path) -> None:

@@ -25,7 +25,7 @@ def step_seconds(
     job: Job, model: Architecture, route: Route, card: Card, rates: Rates, documents: Sequence[Document]
 ) -> float:
     size, linears = DTYPES[job.dtype].itemsize, list(model.all_linears())
-    frozen = sum(joined.inputs * sum(joined.outputs.values()) for joined in linears)
+    frozen = sum(joined.size for joined in linears)
     trainable, again = trainable_parameters(job, linears), 1 + _FORWARD * route.recomputed / model.layers
     traffic = size * (_PLAIN_TRAFFIC if route.eager else 1) / rates.bytes
     per_token = (4 * frozen + 6 * trainable) / rates.operations + _values_moved(job, model) * traffic
@@ -34,8 +34,7 @@ def step_seconds(
 
     seconds = 22 * 4 * trainable / rates.bytes  # clipping and AdamW
     for some in share_out(documents, route.capacity):
-        full_rows = all(len(document) == job.seq_len for document in some)
-        kernel = "triton" if route.attention == "cudnn" and not full_rows else route.attention
+        kernel = route.kernel(map(len, some))
         mixing = sum(
             3 * mixing_operations(block.mixer, len(document))
             / (_DELTA_RULE if isinstance(block.mixer, DeltaShape) else _ATTENTION[kernel])

@@ -11,7 +11,7 @@ from torch import Tensor
 from strop.job import UserError
 from strop.job.source import fetch
 from strop.kernels.fourbit import expand_plain
-from strop.models.checkpoint import Tensors
+from strop.models.checkpoint import INDEX, Tensors
 from strop.models.formats import pack
 from strop.models.loading import checked_ends
 from strop.models.shape import HEAD
@@ -19,7 +19,6 @@ from strop.training.card import this_card
 from strop.training.folder import GENERATION, write
 from strop.workflows.shipping.trained import Trained
 
-_INDEX = "model.safetensors.index.json"
 _TERMS = ["LICENSE*", "NOTICE*", "USE_POLICY*"]
 
 
@@ -105,7 +104,7 @@ def write_checkpoint(subject: Trained, tensors: Tensors, folder: Path) -> None:
 
     base = fetch(subject.checkpoint.name, ["config.json", *_TERMS])
     sharded = not (folder / "model.safetensors").exists()
-    for pattern in ["config.json", *_TERMS, *[_INDEX] * sharded]:
+    for pattern in ["config.json", *_TERMS, *[INDEX] * sharded]:
         for path in filter(Path.is_file, base.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
     shutil.copytree(subject.tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)

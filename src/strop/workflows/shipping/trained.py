@@ -21,9 +21,10 @@ from strop.job.file import read_options
 from strop.job.source import fetch, read_json
 from strop.kernels.launch import form
 from strop.models.checkpoint import Checkpoint, find
-from strop.models.families import Architecture, architecture
+from strop.models.families import architecture
 from strop.models.generation import Update, load
 from strop.models.loading import Storage
+from strop.models.shape import Architecture, module_names
 from strop.training.card import DTYPES, this_card
 from strop.training.folder import GENERATION, JOB, RECORD, read
 from strop.training.record import record
@@ -52,7 +53,7 @@ class Trained:
     def quantised(self) -> list[str]:
         """The modules whose weights were rounded to four bits."""
         linears = () if self.job.weights == "bf16" else self.architecture.all_linears()
-        return [name for joined in linears for name in joined.outputs]
+        return module_names(linears)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
