@@ -9,10 +9,12 @@ import reference
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import strop
 from strop.corpus.prepare import prepare
 from strop.training.card import this_card
+from strop.workflows.benchmark import shapes
 
 MODELS = {
     "gemma4": tiny.GEMMA_SMALL,
@@ -58,3 +60,9 @@ def test_learned_positions_end_where_the_model_does(tmp_path):
     job = strop.Job(tiny.checkpoint(tmp_path / "base", "gpt2", max_position_embeddings=32), ROWS)
     with pytest.raises(strop.UserError, match="--seq-len 32 cuts them"):
         strop.train(job, tmp_path / "run")
+
+
+def test_bench_finds_a_multimodal_models_vocabulary_and_widens_it(tmp_path):
+    base = tiny.checkpoint(tmp_path, "qwen3_5", **tiny.QWEN35, vocab_size=200)
+    facts = shapes.described(shapes.outline(strop.Job(base / "config.json", tokenizer=base)))
+    assert (facts["vocabulary"], facts["vocabulary_widened"]) == (len(AutoTokenizer.from_pretrained(base)), True)

@@ -27,10 +27,10 @@ def outline(job: Job) -> Checkpoint:
     config = read_json(Path(job.model).expanduser())
     vocabulary = architecture(config, job.model).vocabulary
     config = {"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"]} | config
-    saved = saved_tokenizer(job) if job.tokenizer else None
+    text, saved = config.get("text_config", config), saved_tokenizer(job) if job.tokenizer else None
     if saved:
         ids = Tokenizer.from_file(str(saved / "tokenizer/tokenizer.json")).get_vocab().values()
-        config["vocab_size"] = max(vocabulary, max(ids) + 1)
+        text["vocab_size"] = max(vocabulary, max(ids) + 1)
 
     def make(folder: Path) -> None:
         if saved:
@@ -38,7 +38,7 @@ def outline(job: Job) -> Checkpoint:
         else:
             _byte_tokenizer(folder)
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        (folder / _NOTE).write_text(json.dumps({"format": 1, "vocabulary_widened": config["vocab_size"] > vocabulary}))
+        (folder / _NOTE).write_text(json.dumps({"format": 1, "vocabulary_widened": text["vocab_size"] > vocabulary}))
 
     return Checkpoint(str(cached("random", [config, vocabulary, saved and saved.name], make)), config)
 
@@ -47,7 +47,8 @@ def described(checkpoint: Checkpoint) -> dict[str, Any]:
     """What a record says of any checkpoint's weights."""
     random = (note := Path(checkpoint.name, _NOTE)).exists()
     widened = random and read_json(note)["vocabulary_widened"]
-    return {"random_weights": random, "vocabulary": checkpoint.config["vocab_size"], "vocabulary_widened": widened}
+    vocabulary = architecture(checkpoint.config, checkpoint.name).vocabulary
+    return {"random_weights": random, "vocabulary": vocabulary, "vocabulary_widened": widened}
 
 
 def fill(checkpoint: Checkpoint, device: torch.device) -> None:
