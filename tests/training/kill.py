@@ -8,7 +8,6 @@ import os
 import random
 import signal
 import sys
-import threading
 from importlib import import_module
 
 from strop.cli.main import main
@@ -20,13 +19,18 @@ def die():
 
 
 def at_a_time(run, draw):
-    """Some milliseconds into one of the next steps."""
-    step, left = Learner.step, [draw.randint(1, 4)]
+    """Some calls into the fifth or sixth step. Each save waits for the last, so by then one is whole, on any disk."""
+    step, left, calls = Learner.step, [draw.randint(5, 6)], [draw.randint(1, 3000)]
+
+    def count(*_):
+        calls[0] -= 1
+        if not calls[0]:
+            die()
 
     def stepping(*arguments):
         left[0] -= 1
         if not left[0]:
-            threading.Timer(draw.uniform(0, 0.02), die).start()
+            sys.setprofile(count)
         return step(*arguments)
 
     Learner.step = stepping

@@ -84,7 +84,7 @@ def test_killed_twenty_times_a_run_ends_as_an_unbroken_one(job, tmp_path):
         out, err = process.communicate()
         assert json.loads(out.splitlines()[-1]) == [-signal.SIGKILL] * kills + [0], err
     assert "damaged" not in err
-    assert len({line for line in err.splitlines() if line.startswith("resuming")}) > 3
+    assert len({line for line in err.splitlines() if line.startswith("resuming")}) >= 10
     assert jobs.metrics(runs[20]) == jobs.metrics(runs[0])
     assert len(jobs.metrics(runs[20])) == 90
     assert len({(run / "adapter_model.safetensors").read_bytes() for run in runs.values()}) == 1
