@@ -9,18 +9,36 @@ from typing import Any
 
 from strop.job.errors import UserError
 
+_BUILT_IN = Path(__file__).with_name("configs")
 # A command fetches from one repository several times. It asks which commit is the newest only once.
 _FRESH_SECONDS = 60
 _commits: dict[str, tuple[str, float]] = {}
 
 
+def bare_config(name: str) -> dict[str, Any] | None:
+    """The config, if `name` is a config file or a built-in config's name: a model whose weights are still to draw."""
+    path = _config_file(name)
+    return read_json(path) if path else None
+
+
+def _config_file(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    if os.path.exists(path):
+        return path if path.is_file() else None
+    return next((each for each in _BUILT_IN.glob("*.json") if each.stem == name), None)
+
+
 def fetch(name: str, patterns: Sequence[str]) -> Path:
     """The folder of the model `name`. From the Hub, the files that match `patterns` are downloaded first."""
     path = Path(name).expanduser()
-    if path.is_dir():
+    if _config_file(name):
+        what = "a file" if path.exists() else "a built-in config"
+        raise UserError(
+            f"{name} is {what}. Give a model's folder, or its Hub name. A config alone has no weights, "
+            "so only plan, bench and train --method full take one."
+        )
+    if os.path.isdir(path):
         return path
-    if path.exists():
-        raise UserError(f"{name} is a file. Give a model's folder, or its Hub name.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{name}: no such folder. Give a model's folder, or its Hub name.")
 
