@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from strop.job import Job
 
 _MOST_EPOCHS_SEARCHED = 100
+_BLOCK = 2**19  # places of an epoch that are worked out at a time
 
 
 def step_count(job: Job, count: int) -> int:
@@ -20,20 +21,43 @@ def step_count(job: Job, count: int) -> int:
 def step_examples(count: int, batch: int, seed: int, step: int) -> NDArray[np.int64]:
     """The examples of `step`, counted from 1. Each epoch is shuffled anew, and its last step may be short."""
     epoch, place = divmod(step - 1, -(-count // batch))
-    return _shuffled(count, seed, epoch)[place * batch : (place + 1) * batch].copy()
+    start, end = place * batch, min((place + 1) * batch, count)
+    firsts = range(start - start % _BLOCK, end, _BLOCK)
+    return np.concatenate(
+        [_shuffled(count, seed, epoch, first, _BLOCK)[max(start - first, 0) : end - first] for first in firsts]
+    )
 
 
 def most_step_tokens(lengths: NDArray[np.int64], batch: int, seed: int, steps: int) -> int:
     """The tokens of the largest of `steps` steps; over very many epochs, of the largest that there could be."""
-    starts = np.arange(0, len(lengths), batch)
+    count = len(lengths)
+    if lengths.strides == (0,):  # windows of one length, which may be too many to list
+        return min(batch, count) * int(lengths[0])
+    starts = np.arange(0, count, batch)
     epochs = -(-steps // len(starts))
     if epochs > _MOST_EPOCHS_SEARCHED:
         return int(np.sort(lengths)[-batch:].sum())
-    sums = [np.add.reduceat(lengths[_shuffled(len(lengths), seed, epoch)], starts) for epoch in range(epochs)]
+    sums = [np.add.reduceat(lengths[_shuffled(count, seed, epoch, 0, count)], starts) for epoch in range(epochs)]
     return int(np.concatenate(sums)[:steps].max())
 
 
 @lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def _shuffled(count: int, seed: int, epoch: int, first: int, size: int) -> NDArray[np.int64]:
+    """The examples at `size` places of an epoch, from `first` on. Each example draws a key, and they go in its order.
+
+    Keys are uniform, so those of these places lie in a narrow band, and only that is kept and sorted. By Hoeffding's
+    inequality, the chance that the margin is too small is under e ** -200.
+    """
+    margin = 10 * math.isqrt(count) + 10
+    low, high = (
+        np.uint64(min(max(place, 0) * 2**64 // count, 2**64 - 1)) for place in (first - margin, first + size + margin)
+    )
     # NumPy promises a bit generator's raw stream for good, but not what its shuffles make of it.
-    return np.argsort(np.random.PCG64([seed, epoch]).random_raw(count), kind="stable")
+    generator, before, keys, examples = np.random.PCG64([seed, epoch]), 0, [], []
+    for start in range(0, count, 2**16):
+        drawn = generator.random_raw(min(2**16, count - start))
+        before += int(np.count_nonzero(drawn < low))
+        inside = np.flatnonzero((drawn >= low) & (drawn <= high))
+        keys.append(drawn[inside])
+        examples.append(inside + start)
+    return np.concatenate(examples)[np.argsort(np.concatenate(keys), kind="stable")[first - before :][:size]]

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,11 @@ from strop.corpus import store
 from strop.corpus.cache import cached
 from strop.corpus.encoder import Recipe
 from strop.corpus.progress import printable, shown
-from strop.corpus.rows import Row
 from strop.corpus.shapes import named_columns
-from strop.corpus.sources import Source, locate, sources
-from strop.corpus.store import Examples
+from strop.corpus.sources import UNMIXED, all_rows, locate, sources, token_places
+from strop.corpus.store import Examples, Stored
 from strop.corpus.tokenizer import given_template, saved_tokenizer
+from strop.corpus.windows import windows
 from strop.corpus.workers import encode
 from strop.job import Job, UserError
 from strop.job.job import Data
@@ -29,21 +27,26 @@ from strop.job.job import Data
 class Prepared:
     train: Examples
     held_out: Examples | None
-    # Equal exactly when tokens, masks and split are.
+    # Equal exactly when tokens, masks and split are; but of a bare token file, only a sample counts.
     fingerprint: str
-    # The tokenizer, saved with the template that made these examples.
-    tokenizer: Path
+    # The tokenizer, saved with the template that made these examples. Bare token files may have none.
+    tokenizer: Path | None
     # The tokens that end an answer in that template, and raw text if there is any.
     stop_ids: tuple[int, ...]
+    # No document has a larger one. Token files are held to it as they are read.
     largest_id: int
     # Which template that is, in words.
     template: str
     # What befell the rows: each entry has a kind (shape, cut, dropped or note), what, rows and the place of the first.
     tally: list[dict[str, Any]]
     eval_tally: list[dict[str, Any]]
+    # What there is to say of token files, which have no rows.
+    notes: tuple[str, ...] = ()
 
     def summary(self) -> list[str]:
         lines = [f"data: {_counts(self.train)}"]
+        if not isinstance(self.train, Stored):
+            return [printable(line) for line in (*lines, *self.notes)]
         shapes = [each for each in self.tally if each["kind"] == "shape"]
         lines += [f"  rows with {each['what']}: {each['rows']:,}" for each in shapes[:5]]
         if not all(each["what"].startswith("text=") for each in shapes):
@@ -76,14 +79,45 @@ def check(job: Job) -> None:
     """Refuse what can be seen to be wrong without reading the data."""
     if isinstance(job.data, tuple) and not job.data:
         raise UserError("DATA is missing. Give a file, a folder or a Hub data set.")
-    locate(job.data)
-    locate(job.eval_data)
+    train, held_out = (token_places(data) for data in (job.data, job.eval_data))
+    for data, tokens in ((job.data, train), (job.eval_data, held_out)):
+        if not tokens:
+            locate(data)
+    if _has_eval_data(job) and bool(train) != bool(held_out):
+        other = "--eval-data" if train else "DATA"
+        raise UserError(f"{(train or held_out)[0]} holds tokens, and {other} does not. {UNMIXED}")
+    if train and job.columns:
+        raise UserError(f"{train[0]} holds tokens, which have no columns. Leave out --columns.")
     named_columns(job.columns)
     given_template(job.template)
 
 
 def prepare(job: Job) -> Prepared:
     check(job)
+    return _from_tokens(job) if token_places(job.data) else _from_rows(job)
+
+
+def _has_eval_data(job: Job) -> bool:
+    return not isinstance(job.eval_data, tuple) or bool(job.eval_data)
+
+
+def _from_tokens(job: Job) -> Prepared:
+    train, held_out, reading, notes = windows(job)
+    return Prepared(
+        train,
+        held_out,
+        fingerprint=hashlib.sha256(" ".join(each.digest for each in (train, held_out) if each).encode()).hexdigest(),
+        tokenizer=reading.tokenizer,
+        stop_ids=reading.stop_ids,
+        largest_id=reading.size - 1,
+        template="none",
+        tally=[],
+        eval_tally=[],
+        notes=notes,
+    )
+
+
+def _from_rows(job: Job) -> Prepared:
     saved = saved_tokenizer(job)
     recipe = Recipe(saved, job.seq_len, job.loss_on, named_columns(job.columns), job.skip_bad_rows)
     train, report = _stored(job.data, job.max_rows, recipe)
@@ -92,7 +126,7 @@ def prepare(job: Job) -> Prepared:
         if f"{part}=" not in shapes:  # some rows may lack a system prompt and its like, but not all
             raise UserError(printable(f"--columns names {column!r}, but no row has it. They have {shapes:.200}."))
     held_out, reports, split = None, [report], b""
-    if not isinstance(job.eval_data, tuple) or job.eval_data:
+    if _has_eval_data(job):
         held_out, eval_report = _stored(job.eval_data, None, recipe)
         reports.append(eval_report)
     elif job.holdout:
@@ -116,11 +150,11 @@ def prepare(job: Job) -> Prepared:
     )
 
 
-def _stored(data: Data, max_rows: int | None, recipe: Recipe) -> tuple[Examples, dict[str, Any]]:
+def _stored(data: Data, max_rows: int | None, recipe: Recipe) -> tuple[Stored, dict[str, Any]]:
     found = sources(data, max_rows)
 
     def make(folder: Path) -> None:
-        with closing(shown(_rows(found, max_rows))) as rows:
+        with closing(shown(all_rows(found, max_rows))) as rows:
             report = store.write(folder, encode(rows, recipe))
         if not report["examples"]:
             reasons = ";".join(_remarks(report["tally"])).strip() or "it has no rows"
@@ -128,12 +162,6 @@ def _stored(data: Data, max_rows: int | None, recipe: Recipe) -> tuple[Examples,
 
     settings = [recipe.tokenizer.name, recipe.seq_len, recipe.loss_on, recipe.columns, recipe.skip_bad_rows, max_rows]
     try:
-        return store.load(cached("data", [[[source.name, source.key] for source in found], settings], make))
+        return store.load(cached("data", [[[source.name, source.key()] for source in found], settings], make))
     except UserError as error:
         raise UserError(printable(str(error))) from None
-
-
-def _rows(found: list[Source], max_rows: int | None) -> Iterator[tuple[Row, float]]:
-    rows = ((row, (index + share) / len(found)) for index, each in enumerate(found) for row, share in each.rows())
-    for count, (row, share) in enumerate(islice(rows, max_rows), 1):
-        yield row, max(share, count / max_rows) if max_rows else share

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,20 +12,22 @@ from typing import Any
 from strop.corpus.cache import file_digest
 from strop.corpus.readers import KINDS, data_files, format_of, read
 from strop.corpus.rows import Row, python_rows, without_nulls
+from strop.corpus.tokenfiles import holds_tokens
 from strop.job import UserError
 from strop.job.errors import suggestion
 from strop.job.job import Data
 
+UNMIXED = "Token files do not mix with text: give the text to `strop tokenize` first."
 _SPLITS = ("train", "test|validation|valid|val|dev|eval")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    # Equal keys mean equal rows.
-    key: Any
+    # Equal keys mean equal rows. Finding one may take a pass over the source.
+    key: Callable[[], Any]
     # Each row, with the share of the source that has been read.
-    rows: Callable[[], Iterator[tuple[Row, float]]]
+    rows: Callable[[], Generator[tuple[Row, float], None, None]]
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,27 @@ def locate(data: Data) -> list[Path | HubSet]:
     return [place for name in data for place in _places(str(name))] if _is_names(data) else []
 
 
+def token_places(data: Data) -> list[Path]:
+    """The token files and folders that `data` names. If it names any, it may name nothing else."""
+    paths = [Path(os.path.expanduser(str(name))) for name in data] if _is_names(data) else []
+    found = [path for path in paths if holds_tokens(path)]
+    if found and (other := next((path for path in paths if path not in found), None)):
+        _places(str(other))  # which explains a mistyped name
+        raise UserError(f"{found[0]} holds tokens, and {other} does not. {UNMIXED}")
+    return found
+
+
 def sources(data: Data, max_rows: int | None) -> list[Source]:
     if not _is_names(data):
         return [_given("the data", data, max_rows)]
     return [_file(str(each), each) if isinstance(each, Path) else _hub(each, max_rows) for each in locate(data)]
+
+
+def all_rows(found: list[Source], max_rows: int | None) -> Generator[tuple[Row, float], None, None]:
+    """Each row, with the share of all that has been read."""
+    rows = ((row, (index + share) / len(found)) for index, each in enumerate(found) for row, share in each.rows())
+    for count, (row, share) in enumerate(islice(rows, max_rows), 1):
+        yield row, max(share, count / max_rows) if max_rows else share
 
 
 def _is_names(data: Data) -> bool:
@@ -53,6 +72,8 @@ def _is_names(data: Data) -> bool:
 
 def _places(name: str) -> list[Path] | list[HubSet]:
     path = Path(os.path.expanduser(name))
+    if holds_tokens(path):
+        raise UserError(f"{name} holds tokens already. Give the text that they were made from.")
     if os.path.isdir(path):
         files = data_files(each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file())
         if not files:
@@ -67,7 +88,7 @@ def _places(name: str) -> list[Path] | list[HubSet]:
         return [path]
     repository, colon, rest = name.partition(":")
     options = re.split(r":(?=\w+=)", rest) if colon else []
-    if format_of(repository) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+    if format_of(repository) or repository.endswith(".bin") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         near = suggestion(path.name, os.listdir(path.parent)) if os.access(path.parent, os.R_OK | os.X_OK) else ""
         raise UserError(f"{name}: no such file or folder.{near or ' A Hub data set is named OWNER/NAME.'}")
     chosen = {key: value for key, _, value in (option.partition("=") for option in options) if value}
@@ -79,15 +100,19 @@ def _places(name: str) -> list[Path] | list[HubSet]:
 
 
 def _file(name: str, path: Path) -> Source:
-    def rows() -> Iterator[tuple[Row, float]]:
-        with open(path, "rb") as stream:
+    def rows() -> Generator[tuple[Row, float], None, None]:
+        try:
+            stream = open(path, "rb")  # noqa: SIM115 (only its own failure is caught)
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}. Check the file.") from None
+        with stream:
             size, share = path.stat().st_size or 1, 0.0
             for index, row in enumerate(read(name, stream)):
                 if index % 256 == 0 or row.size > 4096:
                     share = stream.tell() / size
                 yield row, share
 
-    return Source(name, file_digest(path), rows)
+    return Source(name, lambda: file_digest(path), rows)
 
 
 def _given(name: str, data: Iterable[Any], max_rows: int | None, key: Any = None) -> Source:
@@ -97,17 +122,18 @@ def _given(name: str, data: Iterable[Any], max_rows: int | None, key: Any = None
     if isinstance(data, Iterator) or not hasattr(data, "__len__"):  # it is read twice
         data = list(islice(data, max_rows))
 
-    def rows() -> Iterator[tuple[Row, float]]:
+    def rows() -> Generator[tuple[Row, float], None, None]:
         total = len(data)  # type: ignore[arg-type]
         for row in python_rows(name, islice(map(without_nulls, data) if from_arrow else data, max_rows)):
             yield row, row.number / total
 
-    if key:
-        return Source(name, key, rows)
-    digest = hashlib.sha256()
-    for row, _ in rows():
-        digest.update(f"{row.value}\n".encode(errors="surrogatepass"))
-    return Source(name, digest.hexdigest(), rows)
+    def digest() -> str:
+        hashed = hashlib.sha256()
+        for row, _ in rows():
+            hashed.update(f"{row.value}\n".encode(errors="surrogatepass"))
+        return hashed.hexdigest()
+
+    return Source(name, lambda: key or digest(), rows)
 
 
 def _hub(hub: HubSet, max_rows: int | None) -> Source:

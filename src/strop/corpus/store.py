@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,28 @@ _ARRAYS = {
 }
 
 
+class Examples(Protocol):
+    """What steps are drawn from. Each example is one or more documents."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """Tokens of each example, over all its documents."""
+
+    @property
+    def learned_tokens(self) -> int: ...
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        """A hash of each example's tokens and mask."""
+
+    def documents(self, indices: Iterable[int]) -> list[Document]: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """Conversations and windows of raw text, each of one or more documents."""
+class Stored:
+    """Conversations and windows of raw text."""
 
     _ids: NDArray[np.int32]
     _learned: NDArray[np.bool_]
@@ -46,7 +65,6 @@ class Examples:
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        """Tokens of each example, over all its documents."""
         return np.diff(self._first_token[self._first_document])[self._chosen]
 
     @property
@@ -55,7 +73,6 @@ class Examples:
 
     @property
     def digests(self) -> NDArray[np.uint64]:
-        """A hash of each example's tokens and mask."""
         return self._digests[self._chosen]
 
     @property
@@ -72,7 +89,7 @@ class Examples:
                 documents.append(Document(np.array(self._ids[span]), np.array(self._learned[span])))
         return documents
 
-    def subset(self, indices: NDArray[np.int64]) -> "Examples":
+    def subset(self, indices: NDArray[np.int64]) -> "Stored":
         return replace(self, _chosen=self._chosen[indices])
 
 
@@ -110,7 +127,7 @@ def write(folder: Path, batches: Iterable["Encoded"]) -> dict[str, Any]:
     return report
 
 
-def load(folder: Path) -> tuple[Examples, dict[str, Any]]:
+def load(folder: Path) -> tuple[Stored, dict[str, Any]]:
     try:
         report = json.loads((folder / "report.json").read_bytes())
         arrays = {name: np.memmap(folder / name, kind, "r").view(np.ndarray) for name, kind in _ARRAYS.items()}
@@ -124,6 +141,6 @@ def load(folder: Path) -> tuple[Examples, dict[str, Any]]:
     )
     chosen = np.arange(report["examples"])
     ids, learned = arrays["ids"], arrays["learned"]
-    return Examples(
+    return Stored(
         ids, learned, first_token, first_document, arrays["digests"], arrays["learned_counts"], chosen
     ), report

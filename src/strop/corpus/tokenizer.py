@@ -17,7 +17,7 @@ from typing import Any
 from strop.corpus.cache import cached, file_digest
 from strop.corpus.template import Template
 from strop.job import Job, UserError
-from strop.job.source import fetch, read_json
+from strop.job.source import bare_config, fetch, read_json
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"]
 _FILES = [
@@ -49,7 +49,12 @@ def given_template(name: str | None) -> str | None:
 
 def saved_tokenizer(job: Job) -> Path:
     """A folder with `tokenizer/` as transformers saves it, and `facts.json` for working without transformers."""
-    source, template = _folder(job.tokenizer or job.model), given_template(job.template)
+    source, template = tokenizer_folder(job), given_template(job.template)
+    if source is None:
+        raise UserError(
+            f"{job.model} holds no tokenizer. Give one with --tokenizer, or make one and token files from the text "
+            "with `strop tokenize`."
+        )
     files = {
         path.relative_to(source).as_posix(): file_digest(path)
         for pattern in _FILES
@@ -79,16 +84,35 @@ def _saved_apart(source: Path, template: str | None, folder: Path) -> bool:
     return done.returncode == 0
 
 
-def _folder(name: str) -> Path:
+def tokenizer_folder(job: Job) -> Path | None:
+    """Where the files of --tokenizer are, or else the model's, if it has any."""
+    name = job.tokenizer or job.model
+    if not job.tokenizer and bare_config(name) is not None:
+        return None
     if Path(name).expanduser().is_file():
         raise UserError(f"{name} is a file, not a folder with a tokenizer. Give --tokenizer a folder or a Hub name.")
     folder = fetch(name, _FILES)
-    if not _has_vocabulary(folder) and (folder / "adapter_config.json").is_file():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
-        folder = fetch(str(base), _FILES) if base else folder
     if not _has_vocabulary(folder):
-        raise UserError(f"{name} holds no tokenizer. Give one with --tokenizer.")
-    return folder
+        folder = _base(folder)
+    if job.tokenizer and not _has_vocabulary(folder):
+        raise UserError(f"{name} holds no tokenizer. Give --tokenizer a folder or a Hub name that does.")
+    return folder if _has_vocabulary(folder) else None
+
+
+def declared_vocabulary(model: str) -> int | None:
+    """How many tokens the model's config says that it has."""
+    if (config := bare_config(model)) is None:
+        path = _base(fetch(model, ["config.json", "adapter_config.json"]), ["config.json"]) / "config.json"
+        config = read_json(path) if path.is_file() else {}
+    size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
+    return size if isinstance(size, int) else None
+
+
+def _base(folder: Path, patterns: list[str] = _FILES) -> Path:
+    """The model under an adapter, or else the folder itself."""
+    path = folder / "adapter_config.json"
+    base = read_json(path).get("base_model_name_or_path") if path.is_file() else None
+    return fetch(str(base), patterns) if base else folder
 
 
 def _has_vocabulary(folder: Path) -> bool:

@@ -16,8 +16,8 @@ _BREAK = "\ufdd0"
 # Another, which marks where text is cut into pieces.
 _CUT = "\ufdd1"
 PART = 2**17
-_BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n]\w")
-_NOT_TEXT = "the row holds half of a surrogate pair, which is no character. Remove it, and save the file as UTF-8."
+BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n]\w")
+NOT_TEXT = "the row holds half of a surrogate pair, which is no character. Remove it, and save the file as UTF-8."
 
 
 def _any_of(tokens: Iterable[str]) -> str:
@@ -64,7 +64,7 @@ class Vocabulary:
         ids: list[int] = []
         start = 0
         while start < len(text):
-            gap = _BETWEEN_WORDS.search(text, start + PART)
+            gap = BETWEEN_WORDS.search(text, start + PART)
             end, word = gap.start() if gap else len(text), "a" if start else ""
             ids += _ids(self.tokenizer, word + text[start:end])[len(_ids(self.tokenizer, word)) :]
             start = end
@@ -111,11 +111,16 @@ class Vocabulary:
         spec = json.loads(self._file.read_bytes())
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in self._control
-        for stage in ("normalizer", "pre_tokenizer"):
-            spec[stage] = json.loads(json.dumps(spec[stage]), object_hook=_without_prefix)
-        tokenizer = Tokenizer.from_str(json.dumps(spec))
+        tokenizer = unprefixed(spec)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def unprefixed(spec: dict[str, Any]) -> Tokenizer:
+    """The tokenizer that `spec` describes, for text that goes on from other text: it puts no space before it."""
+    stages = {name: json.dumps(spec[name]) for name in ("normalizer", "pre_tokenizer")}
+    changed = {name: json.loads(stage, object_hook=_without_prefix) for name, stage in stages.items()}
+    return Tokenizer.from_str(json.dumps(spec | changed))
 
 
 def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
@@ -129,4 +134,4 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     try:
         return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
     except (TypeError, UnicodeError):
-        raise BadRow(_NOT_TEXT) from None
+        raise BadRow(NOT_TEXT) from None

@@ -170,8 +170,8 @@ def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any],
         for path in [*described_by(folder), folder / SUMMARY]:  # of a try that got nowhere
             path.unlink(missing_ok=True)
         write(folder / RECORD, facts)
-    for path in described_by(data.tokenizer):
-        (copy := folder / path.relative_to(data.tokenizer)).parent.mkdir(exist_ok=True)
+    for path in described_by(data.tokenizer) if data.tokenizer else ():
+        (copy := folder / path.relative_to(data.tokenizer or "")).parent.mkdir(exist_ok=True)
         write(copy, path.read_bytes())
     write(
         folder / ADAPTER_CONFIG, adapter_config(job, base.name, facts["job"]["targets"], "text_config" in base.config)

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from strop.corpus.document import Document
 from strop.corpus.prepare import prepare
+from strop.corpus.store import Stored
 from strop.job import Job, UserError
 
 
@@ -17,17 +18,18 @@ def data(job: Job, show: int = 3) -> dict[str, Any]:
     if not isinstance(show, int) or show < 0:
         raise UserError(f"--show cannot be {show!r:.80}. Give a whole number (at least 0).")
     prepared = prepare(job)
-    train, tokenizer = prepared.train, Tokenizer.from_file(str(prepared.tokenizer / "tokenizer.json"))
+    train = prepared.train
+    tokenizer = Tokenizer.from_file(str(prepared.tokenizer / "tokenizer.json")) if prepared.tokenizer else None
     return {
         "examples": len(train),
         "tokens": int(train.lengths.sum()),
         "supervised_tokens": train.learned_tokens,
         "truncated": sum(each["rows"] for each in prepared.tally if each["kind"] == "cut"),
         "dropped": sum(each["rows"] for each in prepared.tally if each["kind"] == "dropped"),
-        "duplicates": train.duplicates,
+        "duplicates": train.duplicates if isinstance(train, Stored) else None,
         "held_out": 0 if prepared.held_out is None else len(prepared.held_out),
         "template": prepared.template,
-        "stop_tokens": [tokenizer.id_to_token(each) for each in prepared.stop_ids],
+        "stop_tokens": [tokenizer.id_to_token(each) for each in prepared.stop_ids] if tokenizer else [],
         "tally": prepared.tally,
         "summary": prepared.summary(),
         "lengths": _lengths(train.lengths),
@@ -41,8 +43,11 @@ def data(job: Job, show: int = 3) -> dict[str, Any]:
 
 def _lengths(lengths: NDArray[np.int64]) -> dict[str, Any]:
     """With a histogram whose bins end at powers of two, as values of --seq-len do."""
+    copies = 1
+    if lengths.strides == (0,):  # windows of one length, which may be too many to list
+        lengths, copies = lengths[:1], len(lengths)
     powers = np.ceil(np.log2(lengths)).astype(int)
-    counts = np.bincount(powers)
+    counts = np.bincount(powers) * copies
     return {
         "least": int(lengths.min()),
         "median": int(np.median(lengths)),
@@ -53,14 +58,17 @@ def _lengths(lengths: NDArray[np.int64]) -> dict[str, Any]:
     }
 
 
-def _shown(document: Document, tokenizer: Tokenizer) -> dict[str, Any]:
+def _shown(document: Document, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
+
     ids, learned = document.ids.tolist(), document.learned.tolist()
     spans, start = [], 0
     for is_learned, run in groupby(learned):
         end = start + len(list(run))
         # Decoders drop the space that opens a text, so each span is decoded after the token before it.
-        lead = tokenizer.decode(ids[max(start - 1, 0) : start], skip_special_tokens=False)
-        text = tokenizer.decode(ids[max(start - 1, 0) : end], skip_special_tokens=False).removeprefix(lead)
+        lead = decode(ids[max(start - 1, 0) : start])
+        text = decode(ids[max(start - 1, 0) : end]).removeprefix(lead)
         spans.append({"text": text, "learned": is_learned})
         start = end
-    return {"input_ids": ids, "labels": np.where(document.learned, document.ids, -100).tolist(), "spans": spans}
+    return {"input_ids": ids, "labels": np.where(document.learned, ids, -100).tolist(), "spans": spans}

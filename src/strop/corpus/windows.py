@@ -1,0 +1,176 @@
+"""Token files as examples: cut into windows of --seq-len tokens, each read and checked only when a step asks for it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from strop.corpus.document import Document
+from strop.corpus.sources import token_places
+from strop.corpus.tokenfiles import TRAIN, TokenFile, token_file, validation_file
+from strop.corpus.tokenizer import declared_vocabulary, saved_tokenizer, tokenizer_folder
+from strop.job import Job, UserError
+
+# Held-out loss is measured on this many tokens at most. Stored runs count on it.
+HELD_OUT_TOKENS = 2**20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the ids are taken to mean."""
+
+    tokenizer: Path | None
+    stop_ids: tuple[int, ...]
+    # Ids must be below `size`, which is as many tokens as `owner` has.
+    size: int
+    owner: str
+
+    def check(self, file: TokenFile, start: int, ids: NDArray[np.unsignedinteger]) -> None:
+        if int(ids.max()) >= self.size:
+            at = int((ids >= self.size).argmax())
+            raise UserError(
+                f"{file.path} has id {ids[at]} at position {start + at:,}, and {self.owner} has a vocabulary of only "
+                f"{self.size:,}. Use a model and a tokenizer that fit the file, or tokenise the text again."
+            )
+
+
+@dataclass(frozen=True)
+class Windows:
+    files: tuple[TokenFile, ...]
+    width: int
+    reading: Reading
+    chosen: range  # of the windows that lie end to end in each file, counted through all
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.broadcast_to(np.int64(self.width), len(self))
+
+    @property
+    def learned_tokens(self) -> int:
+        return len(self) * (self.width - 1)
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        """This reads every window, so it is for held-out ones."""
+        hashes = (hashlib.blake2b(each.ids.tobytes(), digest_size=8) for each in self.documents(range(len(self))))
+        return np.frombuffer(b"".join(each.digest() for each in hashes), np.uint64)
+
+    @property
+    def digest(self) -> str:
+        cut = [self.width, self.chosen.start, self.chosen.step, len(self)]
+        return json.dumps([[file.digest for file in self.files], cut])
+
+    def documents(self, indices: Iterable[int]) -> list[Document]:
+        places, documents = [self._place(self.chosen[index]) for index in indices], []
+        for file, start in places:
+            file.expect(start, self.width)
+        for file, start in places:
+            self.reading.check(file, start, ids := file.read(start, self.width))
+            documents.append(Document(ids.astype(np.int32), np.arange(self.width) > 0))
+        return documents
+
+    def _place(self, window: int) -> tuple[TokenFile, int]:
+        index = int(self._firsts.searchsorted(window, "right")) - 1
+        return self.files[index], (window - int(self._firsts[index])) * self.width
+
+    @cached_property
+    def _firsts(self) -> NDArray[np.int64]:
+        return np.cumsum([0, *(file.count // self.width for file in self.files)])
+
+
+def windows(job: Job) -> tuple[Windows, Windows | None, Reading, tuple[str, ...]]:
+    """The windows to train on and those held out, how they are read, and the lines that tell of it."""
+    places = token_places(job.data)
+    files = [token_file(place / TRAIN if place.is_dir() else place) for place in places]
+    if asked := token_places(job.eval_data):
+        others = [token_file(validation_file(place) or (place / TRAIN if place.is_dir() else place)) for place in asked]
+    else:
+        others = [token_file(path) for place in places if not job.holdout and (path := validation_file(place))]
+    reading, note = _reading(job, files + others)
+
+    train = _cut(files, job.seq_len, reading)
+    train = replace(train, chosen=train.chosen[: job.max_rows])
+    notes = [f"  windows of {job.seq_len:,} tokens from {_named(files)}", f"  tokenizer: {note}"]
+    if others:
+        # A small corpus has a smaller validation part, which is no reason not to train on it.
+        pool = _cut(others, max(2, min(job.seq_len, *(file.count for file in others))), reading)
+        origin = _named(others)
+    elif job.holdout:
+        count = max(1, round(job.holdout * len(train)))
+        if count >= len(train):
+            raise UserError(f"--holdout {job.holdout:g} leaves none of {len(train)} windows to train on. Lower it.")
+        train, pool = replace(train, chosen=train.chosen[:-count]), replace(train, chosen=train.chosen[-count:])
+        origin = f"the last {count:,} windows"
+    else:
+        return train, None, reading, tuple(notes)
+    most = max(1, HELD_OUT_TOKENS // pool.width)
+    held_out = replace(pool, chosen=pool.chosen[:: -(-len(pool) // most)])
+    count = len(held_out)
+    notes.append(f"held out: {count:,} window{'s' * (count != 1)}, {count * pool.width:,} tokens, from {origin}")
+    if {file.digest for file in files} & {file.digest for file in others}:
+        notes.append("  these tokens are the training data too, and flatter the loss")
+    return train, held_out, reading, tuple(notes)
+
+
+def _named(files: Sequence[TokenFile]) -> str:
+    more = f" and {len(files) - 1:,} more" * (len(files) > 1)
+    return f"{files[0].path}{more} ({sum(file.count for file in files):,} tokens)"
+
+
+def _cut(files: Sequence[TokenFile], width: int, reading: Reading) -> Windows:
+    """With the ids of each file's sample checked, so that most mistakes show before any training."""
+    for file in files:
+        if file.count < width:
+            cure = "Lower --seq-len, or give more text." if file.count > 1 else "Write it again."
+            raise UserError(f"{file.path} has {file.count:,} tokens, fewer than one window of {width:,}. {cure}")
+        for start, ids in file.sample():
+            reading.check(file, start, ids)
+        if file.entry:
+            reading.check(file, start := file.entry["largest_id_at"], file.read(start, 1))
+    return Windows(tuple(files), width, reading, range(sum(file.count // width for file in files)))
+
+
+def _reading(job: Job, files: Sequence[TokenFile]) -> tuple[Reading, str]:
+    """By --tokenizer, or else the model's, or else the files' own; with a note on which."""
+    folders = list(dict.fromkeys(file.path.parent for file in files if file.entry))
+    owns = {folder: _own_tokenizer(folder) for folder in folders}
+    declared = declared_vocabulary(job.model)
+    if tokenizer_folder(job) is None:
+        if not folders:
+            return Reading(None, (), declared or 2**16, job.model), "none"
+        job = replace(job, tokenizer=str(folders[0].absolute()))
+    name, saved = job.tokenizer or job.model, saved_tokenizer(job)
+    tokenizer = Tokenizer.from_file(str(saved / "tokenizer" / "tokenizer.json"))
+    ids = tokenizer.get_vocab()
+    for folder, own in owns.items():  # further tokens do no harm, such as those that a chat model adds to its base
+        if any(ids.get(token) != index for token, index in own.get_vocab().items()):
+            raise UserError(
+                f"{folder} was made with another tokenizer than that of {name}, so its ids mean other text. "
+                f"Run `strop tokenize` again with --tokenizer {name}."
+            )
+    size, bare = max(ids.values()) + 1, [file for file in files if not file.entry]
+    if bare and size > 2**16:
+        raise UserError(
+            f"{bare[0].path} holds uint16 ids, so it was not made with the tokenizer of {name}, which has {size:,} "
+            f"tokens. Run `strop tokenize` on the text with --tokenizer {name}."
+        )
+    end = json.loads((saved / "facts.json").read_bytes())["variables"].get("eos_token")
+    limit = (declared, job.model) if declared and declared < size else (size, f"the tokenizer of {name}")
+    note = f"that of {name}" + ", taken on trust, since a bare file does not name its own" * bool(bare)
+    return Reading(saved / "tokenizer", (ids[end],) if end in ids else (), *limit), note
+
+
+def _own_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # it raises plain Exception
+        raise UserError(f"{folder / 'tokenizer.json'} does not load ({error!s:.200}). Restore it.") from None
