@@ -38,3 +38,10 @@ def test_no_step_is_larger_than_promised(count, batch, seed, steps):
 )
 def test_step_count(options, steps):
     assert step_count(Job("m", batch=4, **options), 117) == steps
+
+
+@pytest.mark.parametrize(("count", "batch", "block"), [(150_001, 9_000, 20_000), (3_000, 700, 256)])
+def test_an_epoch_worked_out_in_blocks_is_the_one_that_a_whole_sort_gives(count, batch, block, monkeypatch):
+    monkeypatch.setattr("strop.corpus.order._BLOCK", block)
+    steps = [step_examples(count, batch, 5, step) for step in range(1, -(-count // batch) + 1)]
+    assert np.array_equal(np.concatenate(steps), np.argsort(np.random.PCG64([5, 0]).random_raw(count), kind="stable"))

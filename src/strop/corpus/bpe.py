@@ -2,28 +2,45 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+Texts = Callable[[], Iterable[str]]  # called in turn, so that one file is open at a time
 END = "<|endoftext|>"
-# The trainer holds every distinct word that it sees, so it sees this many characters for each token that it must find.
-CHARACTERS_A_TOKEN = 2048
+# The trainer sees this many characters for each token that it must find.
+_CHARACTERS_A_TOKEN = 2048
+# It takes over 100 bytes for each byte of distinct words, so those count this many times. That bounds its memory on
+# text with few spaces, such as Chinese, where nearly every word is new.
+_NEW_WORD_COST = 8
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 
 
-def train(texts: Iterable[str], size: int, folder: Path) -> None:
-    """Save a tokenizer of `size` tokens, or as many as the texts give, as transformers would."""
+def train(sources: Sequence[Texts], size: int, folder: Path) -> None:
+    """Save a tokenizer of `size` tokens, or as many as the sources' texts give, as transformers would."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(_parts(texts), trainer)
+    tokenizer.train_from_iterator(_parts(_sample(sources, size * _CHARACTERS_A_TOKEN)), trainer)
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "clean_up_tokenization_spaces": False}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _sample(sources: Sequence[Texts], budget: int) -> Iterator[str]:
+    """An equal share from the start of each source. What one lacks goes to those after it."""
+    seen: set[str] = set()
+    for index, texts in enumerate(sources):
+        for_others = budget - budget // (len(sources) - index)
+        for text in texts() if budget > for_others else ():
+            yield (text := text[: budget - for_others])
+            seen |= (new := set(text.split()) - seen)
+            budget -= max(len(text), _NEW_WORD_COST * len("".join(new).encode()))
+            if budget <= for_others:
+                break
 
 
 def _parts(texts: Iterable[str]) -> Iterator[str]:

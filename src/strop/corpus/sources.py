@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -27,7 +27,7 @@ class Source:
     # Equal keys mean equal rows. Finding one may take a pass over the source.
     key: Callable[[], Any]
     # Each row, with the share of the source that has been read.
-    rows: Callable[[], Generator[tuple[Row, float], None, None]]
+    rows: Callable[[], Iterator[tuple[Row, float]]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def sources(data: Data, max_rows: int | None) -> list[Source]:
     return [_file(str(each), each) if isinstance(each, Path) else _hub(each, max_rows) for each in locate(data)]
 
 
-def all_rows(found: list[Source], max_rows: int | None) -> Generator[tuple[Row, float], None, None]:
+def all_rows(found: list[Source], max_rows: int | None) -> Iterator[tuple[Row, float]]:
     """Each row, with the share of all that has been read."""
     rows = ((row, (index + share) / len(found)) for index, each in enumerate(found) for row, share in each.rows())
     for count, (row, share) in enumerate(islice(rows, max_rows), 1):
@@ -100,7 +100,7 @@ def _places(name: str) -> list[Path] | list[HubSet]:
 
 
 def _file(name: str, path: Path) -> Source:
-    def rows() -> Generator[tuple[Row, float], None, None]:
+    def rows() -> Iterator[tuple[Row, float]]:
         try:
             stream = open(path, "rb")  # noqa: SIM115 (only its own failure is caught)
         except OSError as error:
@@ -122,7 +122,7 @@ def _given(name: str, data: Iterable[Any], max_rows: int | None, key: Any = None
     if isinstance(data, Iterator) or not hasattr(data, "__len__"):  # it is read twice
         data = list(islice(data, max_rows))
 
-    def rows() -> Generator[tuple[Row, float], None, None]:
+    def rows() -> Iterator[tuple[Row, float]]:
         total = len(data)  # type: ignore[arg-type]
         for row in python_rows(name, islice(map(without_nulls, data) if from_arrow else data, max_rows)):
             yield row, row.number / total

@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,16 +47,13 @@ class TokenFile:
     entry: dict[str, Any] | None
 
     def read(self, start: int, count: int) -> NDArray[np.unsignedinteger]:
-        first, size = self._pages(start, count)
-        if self._map.size() < first + size:  # touching the lost pages would kill the process
-            raise UserError(f"{self.path} has been cut short while it was in use. Restore it.")
-        ids = np.frombuffer(self._map, self.dtype, count, start * np.dtype(self.dtype).itemsize).copy()
-        self._map.madvise(mmap.MADV_DONTNEED, first, size)  # else the process seems to grow as large as the file
-        return ids
+        with self._mapped(start, count) as mapped:
+            return np.frombuffer(mapped[-count * np.dtype(self.dtype).itemsize :], self.dtype)
 
     def expect(self, start: int, count: int) -> None:
         """Have the disk start on these tokens, so that a step's windows arrive side by side."""
-        self._map.madvise(mmap.MADV_WILLNEED, *self._pages(start, count))
+        with self._mapped(start, count) as mapped:
+            mapped.madvise(mmap.MADV_WILLNEED)
 
     def sample(self) -> Iterator[tuple[int, NDArray[np.unsignedinteger]]]:
         """Blocks from its start to its end, each with its position. Of a small file, that is all."""
@@ -73,20 +71,25 @@ class TokenFile:
             hashed.update(ids.tobytes())
         return hashed.hexdigest()
 
-    def _pages(self, start: int, count: int) -> tuple[int, int]:
+    def _mapped(self, start: int, count: int) -> mmap.mmap:
+        """Only these tokens' pages: a map of the whole would keep all that it had read, and 2 MB of tables a GB."""
         width = np.dtype(self.dtype).itemsize
-        first = start * width // mmap.PAGESIZE * mmap.PAGESIZE
-        return first, (start + count) * width - first
-
-    @cached_property
-    def _map(self) -> mmap.mmap:
+        first = start * width // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
         try:
-            with open(self.path, "rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped = mmap.mmap(self._descriptor, (start + count) * width - first, access=mmap.ACCESS_READ, offset=first)
         except OSError as error:
             raise UserError(f"{self.path}: {error.strerror}. Check the file.") from None
-        mapped.madvise(mmap.MADV_RANDOM)
+        except ValueError:
+            raise UserError(f"{self.path} has been cut short while it was in use. Restore it.") from None
+        mapped.madvise(mmap.MADV_RANDOM)  # no reading ahead
         return mapped
+
+    @cached_property
+    def _descriptor(self) -> int:
+        """Held open, so that a run keeps its data if the file is moved or replaced."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
 
 def holds_tokens(path: Path) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,24 +61,15 @@ def _borrow(name: str, draft: Path) -> tuple[str | None, str]:
 
 
 def _train(asked: Tokenizing, found: list[Source], draft: Path) -> tuple[None, str]:
+    def texts(some: list[Source]) -> Iterator[str]:
+        reader = Reader(named_columns(asked.columns), asked.skip_bad_rows)
+        yield from (passage.text for passage in reader.passages(row for row, _ in all_rows(some, asked.max_rows)))
+
     size = asked.vocab or VOCABULARY
     say(f"training a tokenizer of {size:,} tokens")
-    bpe.train(_sample(asked, found, size * bpe.CHARACTERS_A_TOKEN), size, draft)
+    groups = [found] if asked.max_rows else [[each] for each in found]
+    bpe.train([partial(texts, some) for some in groups], size, draft)
     return None, bpe.END
-
-
-def _sample(asked: Tokenizing, found: list[Source], characters: int) -> Iterator[str]:
-    """An equal share from the start of each source. What one lacks goes to those after it."""
-    reader = Reader(named_columns(asked.columns), asked.skip_bad_rows)
-    parts = [all_rows(found, asked.max_rows)] if asked.max_rows else [each.rows() for each in found]
-    for index, rows in enumerate(parts):
-        left = characters - characters // (len(parts) - index)
-        with closing(rows):
-            for passage in reader.passages(row for row, _ in rows):
-                yield (text := passage.text[: characters - left])
-                characters -= len(text)
-                if characters <= left:
-                    break
 
 
 def _require_free(folder: Path) -> None:
