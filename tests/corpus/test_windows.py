@@ -58,7 +58,11 @@ def test_windows_lie_end_to_end_and_all_but_their_first_token_is_learned(config,
 
 def test_no_window_spans_two_files(config, write):
     files = [write("a.bin", IDS[:70].tobytes()), write("b.bin", IDS[100:140].tobytes())]
-    assert rows(prepare(Job(config, files, seq_len=32)).train) == [IDS[n : n + 32].tolist() for n in (0, 32, 100)]
+    train = prepare(Job(config, files, seq_len=32)).train
+    assert len(train) == 3
+    assert [each.ids.tolist() for each in train.documents([1, 2, 0])] == [
+        IDS[n : n + 32].tolist() for n in (32, 100, 0)
+    ]
 
 
 def test_what_is_held_out(config, nano, write, monkeypatch):

@@ -77,6 +77,13 @@ def test_any_text_comes_back_exactly(documents, holdout):
         assert len(texts(out)) == 1 + bool(holdout)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_a_new_tokenizer_gives_the_same_tokens_beside_a_model(text, tmp_path, family):
+    strop.tokenize(text, out := tmp_path / "out", vocab=400, holdout=0)
+    (out / "config.json").write_text(json.dumps({"model_type": family}))
+    assert [transformers.AutoTokenizer.from_pretrained(out)(TEXT + END).input_ids] == ids(out)
+
+
 def test_validation_begins_with_a_document_or_else_a_character(tmp_path, monkeypatch):
     strop.tokenize([{"text": f"Row {n:02}."} for n in range(50)], tmp_path / "rows", vocab=257, holdout=0.09)
     assert texts(tmp_path / "rows")[1] == "".join(f"Row {n}.{END}" for n in range(46, 50))
@@ -105,9 +112,10 @@ def test_conversations_are_refused_unless_a_column_is_named(tmp_path):
     assert texts(tmp_path / "out") == [f"Say 0.{END}Say 1.{END}"]
 
 
-def test_a_tokenizer_that_adds_a_space_and_a_start_token_does_so_once_a_document(text, tmp_path, short_passages):
+@pytest.mark.parametrize("first", [[], [pre_tokenizers.WhitespaceSplit()]])
+def test_a_tokenizer_that_adds_spaces_and_a_start_token_sees_no_seams(text, tmp_path, short_passages, first):
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.Metaspace(prepend_scheme="always")])
     backend.decoder = decoders.Metaspace(prepend_scheme="always")
     backend.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=80, special_tokens=["<s>", "</s>"]))
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
@@ -115,6 +123,16 @@ def test_a_tokenizer_that_adds_a_space_and_a_start_token_does_so_once_a_document
     tokenizer.save_pretrained(tmp_path / "model")
     strop.tokenize([text, text], tmp_path / "out", tokenizer=tmp_path / "model", holdout=0)
     assert ids(tmp_path / "out") == [[*tokenizer(TEXT).input_ids, 1] * 2]
+
+
+def test_text_comes_back_from_a_tokenizer_whose_tokens_span_words(tmp_path, short_passages):
+    backend = tiny.tokenizer().backend_tokenizer
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.model = models.BPE({"a": 0, "Ġ": 1, "aĠ": 2, "b": 3}, [("a", "Ġ")])
+    backend = Tokenizer.from_str(backend.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>").save_pretrained(tmp_path / "m")
+    strop.tokenize([{"text": "a b " * 500}], tmp_path / "out", tokenizer=tmp_path / "m", holdout=0)
+    assert texts(tmp_path / "out") == ["a b " * 500 + "<|end|>"]
 
 
 def test_a_large_vocabulary_takes_uint32(text, tmp_path):

@@ -1,11 +1,11 @@
-"""Training a byte-level BPE tokenizer, in the form of GPT-2's, which every consumer of models knows."""
+"""Training a byte-level BPE tokenizer."""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 Texts = Callable[[], Iterable[str]]  # called in turn, so that one file is open at a time
 END = "<|endoftext|>"
@@ -14,13 +14,18 @@ _CHARACTERS_A_TOKEN = 2048
 # It takes over 100 bytes for each byte of distinct words, so those count this many times. That bounds its memory on
 # text with few spaces, such as Chinese, where nearly every word is new.
 _NEW_WORD_COST = 8
+# Qwen2's way to cut words. llama.cpp knows it, and transformers imposes it on any tokenizer beside a Qwen2 config.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 
 
 def train(sources: Sequence[Texts], size: int, folder: Path) -> None:
     """Save a tokenizer of `size` tokens, or as many as the sources' texts give, as transformers would."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)

@@ -9,7 +9,7 @@ import mmap
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,14 +46,23 @@ class TokenFile:
     # Its entry in the description, if `strop tokenize` wrote it.
     entry: dict[str, Any] | None
 
-    def read(self, start: int, count: int) -> NDArray[np.unsignedinteger]:
-        with self._mapped(start, count) as mapped:
-            return np.frombuffer(mapped[-count * np.dtype(self.dtype).itemsize :], self.dtype)
-
-    def expect(self, start: int, count: int) -> None:
-        """Have the disk start on these tokens, so that a step's windows arrive side by side."""
-        with self._mapped(start, count) as mapped:
-            mapped.madvise(mmap.MADV_WILLNEED)
+    def read(self, starts: Sequence[int], count: int) -> list[NDArray[np.unsignedinteger]]:
+        """`count` ids from each of `starts`."""
+        width = np.dtype(self.dtype).itemsize
+        spans = [(start * width, (start + count) * width) for start in starts]
+        try:
+            # Mapped anew each time: a lasting map would keep all that it had read, and 2 MB of page tables a GB.
+            mapped = mmap.mmap(self._descriptor, self.count * width, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise UserError(f"{self.path}: {error.strerror}. Check the file.") from None
+        except ValueError:
+            raise UserError(f"{self.path} has been cut short while it was in use. Restore it.") from None
+        with mapped:
+            mapped.madvise(mmap.MADV_RANDOM)
+            for first, end in spans:  # the disk fetches them side by side
+                page = first - first % mmap.PAGESIZE
+                mapped.madvise(mmap.MADV_WILLNEED, page, end - page)
+            return [np.frombuffer(mapped[first:end], self.dtype) for first, end in spans]
 
     def sample(self) -> Iterator[tuple[int, NDArray[np.unsignedinteger]]]:
         """Blocks from its start to its end, each with its position. Of a small file, that is all."""
@@ -61,8 +70,7 @@ class TokenFile:
         blocks = min(_BLOCKS, -(-self.count // size))
         for index in range(blocks):
             start = index * (self.count - size) // max(blocks - 1, 1)
-            self.expect(start, size)
-            yield start, self.read(start, size)
+            yield start, self.read([start], size)[0]
 
     @cached_property
     def digest(self) -> str:
@@ -70,19 +78,6 @@ class TokenFile:
         for _, ids in self.sample():
             hashed.update(ids.tobytes())
         return hashed.hexdigest()
-
-    def _mapped(self, start: int, count: int) -> mmap.mmap:
-        """Only these tokens' pages: a map of the whole would keep all that it had read, and 2 MB of tables a GB."""
-        width = np.dtype(self.dtype).itemsize
-        first = start * width // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
-        try:
-            mapped = mmap.mmap(self._descriptor, (start + count) * width - first, access=mmap.ACCESS_READ, offset=first)
-        except OSError as error:
-            raise UserError(f"{self.path}: {error.strerror}. Check the file.") from None
-        except ValueError:
-            raise UserError(f"{self.path} has been cut short while it was in use. Restore it.") from None
-        mapped.madvise(mmap.MADV_RANDOM)  # no reading ahead
-        return mapped
 
     @cached_property
     def _descriptor(self) -> int:

@@ -1,6 +1,5 @@
 """From passages to token files."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,6 @@ from tokenizers import Tokenizer
 
 from strop.corpus.passages import Passage
 from strop.corpus.tokenfiles import DTYPES, TRAIN, VALIDATION
-from strop.corpus.vocabulary import unprefixed
 
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.05, 4_000_000
 _BATCH_CHARACTERS = 2**20
@@ -23,29 +21,35 @@ def write(
     folder: Path, passages: Iterable[Passage], start: str | None, end: str, holdout: float | None
 ) -> tuple[str, dict[str, Any]]:
     """Write the files with the tokenizer that `folder` holds. Returns the type of the ids, and facts to describe."""
-    spec = json.loads((folder / "tokenizer.json").read_bytes())
-    opening, continuing = Tokenizer.from_str(json.dumps(spec)), unprefixed(spec)
-    id_of = opening.get_vocab()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    id_of = tokenizer.get_vocab()
     size = max(id_of.values()) + 1
     dtype = "uint16" if size <= 2**16 else "uint32"
     bos, eos = [id_of[start]] if start and start != end else [], id_of[end]
     documents = text_bytes = 0
     with open(folder / TRAIN, "wb") as file:
         for batch in _batches(passages):
-            # Each call spreads its texts over the cores.
-            firsts = iter(opening.encode_batch_fast([p.text for p in batch if p.opens], add_special_tokens=False))
-            others = iter(
-                continuing.encode_batch_fast([p.text for p in batch if not p.opens], add_special_tokens=False)
-            )
             lists: list[list[int]] = []
-            for passage in batch:
-                ids = next(firsts if passage.opens else others).ids
+            for passage, ids in zip(batch, _encoded(tokenizer, batch), strict=True):
                 before = bos if passage.opens and ids[:1] != bos else []
                 lists += [before, ids, [eos] if passage.ends and ids[-1:] != [eos] else []]
                 documents, text_bytes = documents + passage.ends, text_bytes + len(passage.text.encode())
             file.write(np.fromiter(chain.from_iterable(lists), DTYPES[dtype]).tobytes())
-    _set_aside(folder, np.dtype(DTYPES[dtype]), holdout, opening, eos)
+    _set_aside(folder, np.dtype(DTYPES[dtype]), holdout, tokenizer, eos)
     return dtype, {"vocabulary": size, "end_id": eos, "documents": documents, "text_bytes": text_bytes}
+
+
+def _encoded(tokenizer: Tokenizer, batch: list[Passage]) -> Iterator[list[int]]:
+    """Some tokenizers put a space before a text, so a passage that goes on follows a stand-in for what came before."""
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]  # on all cores
+
+    leads = ["" if each.opens else "a" if each.text[0].isspace() else "\n" for each in batch]
+    lead_ids = {lead: encode([lead])[0] for lead in set(leads)}
+    texts = [lead + each.text for lead, each in zip(leads, batch, strict=True)]
+    for passage, lead, ids in zip(batch, map(lead_ids.__getitem__, leads), encode(texts), strict=True):
+        yield ids[len(lead) :] if ids[: len(lead)] == lead else encode([passage.text])[0]  # else a token spans the seam
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:

@@ -111,16 +111,11 @@ class Vocabulary:
         spec = json.loads(self._file.read_bytes())
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in self._control
-        tokenizer = unprefixed(spec)
+        for stage in ("normalizer", "pre_tokenizer"):
+            spec[stage] = json.loads(json.dumps(spec[stage]), object_hook=_without_prefix)
+        tokenizer = Tokenizer.from_str(json.dumps(spec))
         tokenizer.encode_special_tokens = True
         return tokenizer
-
-
-def unprefixed(spec: dict[str, Any]) -> Tokenizer:
-    """The tokenizer that `spec` describes, for text that goes on from other text: it puts no space before it."""
-    stages = {name: json.dumps(spec[name]) for name in ("normalizer", "pre_tokenizer")}
-    changed = {name: json.loads(stage, object_hook=_without_prefix) for name, stage in stages.items()}
-    return Tokenizer.from_str(json.dumps(spec | changed))
 
 
 def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:

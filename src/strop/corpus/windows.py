@@ -70,17 +70,15 @@ class Windows:
         return json.dumps([[file.digest for file in self.files], cut])
 
     def documents(self, indices: Iterable[int]) -> list[Document]:
-        places, documents = [self._place(self.chosen[index]) for index in indices], []
-        for file, start in places:
-            file.expect(start, self.width)
-        for file, start in places:
-            self.reading.check(file, start, ids := file.read(start, self.width))
-            documents.append(Document(ids.astype(np.int32), np.arange(self.width) > 0))
-        return documents
-
-    def _place(self, window: int) -> tuple[TokenFile, int]:
-        index = int(self._firsts.searchsorted(window, "right")) - 1
-        return self.files[index], (window - int(self._firsts[index])) * self.width
+        windows = np.array([self.chosen[index] for index in indices], np.int64)
+        owners, documents = self._firsts.searchsorted(windows, "right") - 1, {}
+        for owner in np.unique(owners):
+            file, own = self.files[owner], windows[owners == owner]
+            starts = ((own - self._firsts[owner]) * self.width).tolist()
+            for window, start, ids in zip(own, starts, file.read(starts, self.width), strict=True):
+                self.reading.check(file, start, ids)
+                documents[window] = Document(ids.astype(np.int32), np.arange(self.width) > 0)
+        return [documents[window] for window in windows]
 
     @cached_property
     def _firsts(self) -> NDArray[np.int64]:
@@ -135,7 +133,7 @@ def _cut(files: Sequence[TokenFile], width: int, reading: Reading) -> Windows:
         for start, ids in file.sample():
             reading.check(file, start, ids)
         if file.entry:
-            reading.check(file, start := file.entry["largest_id_at"], file.read(start, 1))
+            reading.check(file, start := file.entry["largest_id_at"], file.read([start], 1)[0])
     return Windows(tuple(files), width, reading, range(sum(file.count // width for file in files)))
 
 
