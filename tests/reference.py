@@ -23,7 +23,7 @@ def learner(job, plan):
     """A learner whose B matrices are not zero, so that every gradient has something to get wrong."""
     result = Learner(job, plan, find(job.model))
     generator = torch.Generator().manual_seed(1)
-    for key, view in result.adapters.named().items():
+    for key, view in result.trained.named().items():
         if "lora_B" in key:
             view.copy_(0.02 * torch.randn(view.shape, generator=generator))
     return result
@@ -33,11 +33,19 @@ def peft_model(learner, dtype=torch.float32):
     """The same weights and adapter values."""
     job = learner.job
     base = tiny.model_class(find(job.model).config["model_type"]).from_pretrained(job.model, dtype=dtype)
-    config = peft.LoraConfig(r=job.rank, lora_alpha=job.lora_alpha, target_modules=list(learner.adapters.by_projection))
+    config = peft.LoraConfig(r=job.rank, lora_alpha=job.lora_alpha, target_modules=list(learner.trained.by_projection))
     model = peft.get_peft_model(base.to(learner.card.device), config)
-    loaded = peft.set_peft_model_state_dict(model, {key: x.clone() for key, x in learner.adapters.named().items()})
+    loaded = peft.set_peft_model_state_dict(model, {key: x.clone() for key, x in learner.trained.named().items()})
     assert not loaded.unexpected_keys
     return model
+
+
+def whole_model(folder, dtype=torch.float32):
+    """With every tensor of the checkpoint in its place."""
+    builder = tiny.model_class(find(str(folder)).config["model_type"])
+    model, report = builder.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values())
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def backward(model, documents):
@@ -51,7 +59,7 @@ def backward(model, documents):
             loss = model(ids, labels=labels).loss * int(document.learned.sum()) / supervised
         loss.backward()
         total += loss.item()
-    return total, {name.replace(".default", ""): x.grad for name, x in model.named_parameters() if x.requires_grad}
+    return total, {name.replace(".default", ""): x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def error(values, truth):

@@ -8,7 +8,8 @@ from strop.kernels.convolution import convolve
 def test_convolve(size):
     def compute(dtype):
         x = draw(40, 5 * size).to(dtype).requires_grad_()
-        y = convolve(x[:, : 4 * size], draw(4, 4 * size).to(dtype), layout([17, 1, 2, 20]), size, 2)
-        return with_gradients([y], [x])
+        taps = draw(4, 4 * size).to(dtype).requires_grad_(size == 24)
+        y = convolve(x[:, : 4 * size], taps, layout([17, 1, 2, 20]), size, 2)
+        return with_gradients([y], [x, *[taps] * taps.requires_grad])
 
     assert_as_exact_as_plain(compute)

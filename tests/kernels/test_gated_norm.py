@@ -8,6 +8,7 @@ from strop.kernels.gated_norm import gated_norm
 def test_gated_norm(size):
     def compute(dtype):
         x, z = draw(9, 3, size).to(dtype).requires_grad_(), draw(9, 4 * size).to(dtype).requires_grad_()
-        return with_gradients([gated_norm(x, z[:, size:], draw(size).to(dtype), 1e-2)], [x, z])
+        weight = draw(size).to(dtype).requires_grad_(size == 24)
+        return with_gradients([gated_norm(x, z[:, size:], weight, 1e-2)], [x, z, *[weight] * weight.requires_grad])
 
     assert_as_exact_as_plain(compute)

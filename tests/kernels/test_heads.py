@@ -19,9 +19,8 @@ def test_split_heads(size, turning, layout):
     rotation = 1.2 * torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def compute(dtype):
-        joined = draw(7, 15 * size).to(dtype).requires_grad_()
-        return with_gradients(
-            split_heads(joined, LAYOUTS[layout](draw(size).to(dtype)), size, rotation, 1e-2), [joined]
-        )
+        joined, norm = draw(7, 15 * size).to(dtype).requires_grad_(), draw(size).to(dtype).requires_grad_(size == 80)
+        heads = split_heads(joined, LAYOUTS[layout](norm), size, rotation, 1e-2)
+        return with_gradients(heads, [joined, *[norm] * (norm.requires_grad and layout != "plain")])
 
     assert_as_exact_as_plain(compute)

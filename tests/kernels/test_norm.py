@@ -16,3 +16,14 @@ def test_add_norm(width, update, weighted, used):
         return with_gradients([outputs[index] for index in used], inputs)
 
     assert_as_exact_as_plain(compute)
+
+
+def test_the_gradients_of_both_weights():
+    def compute(dtype):
+        stream, update, *weights = inputs = [
+            draw(*shape, seed=seed).to(dtype).requires_grad_()
+            for seed, shape in enumerate([(19, 96)] * 2 + [(96,)] * 2)
+        ]
+        return with_gradients(add_norm(stream, Update(update, weights[0], draw(1).to(dtype)), weights[1], 1e-2), inputs)
+
+    assert_as_exact_as_plain(compute)

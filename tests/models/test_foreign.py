@@ -29,7 +29,7 @@ DOCUMENTS = documents([200, 2, 17, 64, 23])
 
 
 def gradients(learner):
-    return learner.gradient(DOCUMENTS).loss, learner.adapters.named(learner.adapters.gradients.clone())
+    return learner.gradient(DOCUMENTS).loss, learner.trained.named(learner.trained.gradients.clone())
 
 
 def job_for(folder, family, **changes):
@@ -71,7 +71,7 @@ def test_recomputed_layers_run_twice(tmp_path):
 def test_four_bit_weights(tmp_path):
     learner = reference.learner(replace(job_for(tmp_path, "gpt2", **NO_DROPOUT), weights="nf4"), Plan())
     model = reference.peft_model(learner)
-    for name in learner.adapters.by_projection:
+    for name in learner.trained.by_projection:
         matrix = hosted.matrix_of(model.base_model.model.get_submodule(name).base_layer)
         matrix.copy_(expand_plain(pack(matrix, "nf4")))
     assert error(gradients(learner)[1], reference.backward(model, DOCUMENTS)[1]) < 1e-4
@@ -89,7 +89,7 @@ def test_experts_are_said_to_be_left_alone(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "strop"):
         learner = reference.learner(job_for(tmp_path, "qwen3_moe", **MODELS["qwen3_moe"]), Plan())
     assert "neither adapted nor quantised" in caplog.text
-    assert all(".self_attn." in name for name in learner.adapters.by_projection)
+    assert all(".self_attn." in name for name in learner.trained.by_projection)
 
 
 def test_a_model_that_sees_ahead_is_refused(tmp_path):

@@ -78,7 +78,7 @@ def test_gemmas_unused_keys_and_its_towers_are_left_alone(tmp_path):
     rewrite(tmp_path, {"model.language_model.layers.4.self_attn.k_proj.weight": torch.ones(32, 64)})
     learner = reference.learner(replace(job, targets="k_proj"), Plan())
     assert loss(job) == before
-    assert list(learner.adapters.by_projection) == [
+    assert list(learner.trained.by_projection) == [
         f"model.language_model.layers.{n}.self_attn.k_proj" for n in range(3)
     ]
 
@@ -104,7 +104,7 @@ def test_what_bitsandbytes_quantised_loads_as_it_is(tmp_path, family, settings):
 
     ours, truth = (reference.learner(replace(job, model=tmp_path / name), Plan()) for name in ("quantised", "whole"))
     assert ours.gradient(DOCUMENTS).loss == pytest.approx(truth.gradient(DOCUMENTS).loss, abs=1e-5)
-    assert error(ours.adapters.gradients, truth.adapters.gradients) < 1e-5
+    assert error(ours.trained.gradients, truth.trained.gradients) < 1e-5
     repacked = replace(job, model=tmp_path / "quantised", weights="figquant")
     if "load_in_4bit" in settings:
         with pytest.raises(UserError, match="quantised already"):
@@ -121,7 +121,7 @@ def test_four_bit_gradients_are_those_of_the_expanded_weights(tmp_path):
     rewrite(tmp_path, {key: expand_plain(pack(x, "nf4")) for key, x in stored.items() if key.endswith("_proj.weight")})
     _, truth = reference.backward(reference.peft_model(learner), DOCUMENTS)
     learner.gradient(DOCUMENTS)
-    assert error(learner.adapters.named(learner.adapters.gradients), truth) < 1e-4
+    assert error(learner.trained.named(learner.trained.gradients), truth) < 1e-4
 
 
 def test_other_quantised_checkpoints_are_refused_by_name():

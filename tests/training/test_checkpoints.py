@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 import strop
 from strop.cli.main import main
 from strop.job.errors import OutOfMemory
+from strop.training import folder
 from strop.training.learner import Learner
 
 
@@ -220,13 +221,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(job, unbroken, run, ca
 
 
 def test_a_full_disk_leaves_the_checkpoint_before(job, unbroken, run, monkeypatch, capsys):
-    write_bytes = Path.write_bytes
-
-    def half(path, content):
-        write_bytes(path, content[: len(content) // 2])
+    def half(path):
+        os.truncate(path, path.stat().st_size // 2)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, jobs.during_step(6, lambda: patch.setattr(Path, "write_bytes", half)):
+    with monkeypatch.context() as patch, jobs.during_step(6, lambda: patch.setattr(folder, "flush", half)):
         assert main([*jobs.arguments(job, run), "--resume"]) == 1
     err = capsys.readouterr().err
     assert "warning: Saving step 6 failed" in err

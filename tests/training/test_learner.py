@@ -46,7 +46,7 @@ def job(tmp_path_factory):
 
 def gradients(learner, documents):
     score = learner.gradient(documents)
-    return score, learner.adapters.named(learner.adapters.gradients.clone())
+    return score, learner.trained.named(learner.trained.gradients.clone())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -83,7 +83,7 @@ def test_steps_are_those_of_torch_adamw_with_clipping(job):
         score = learner.step(batch, 1e-2)
         assert norm > 0.5
         assert (score.loss, score.grad_norm) == pytest.approx((loss, norm), rel=1e-4)
-    assert error(learner.adapters.named(), trained) < 1e-4
+    assert error(learner.trained.named(), trained) < 1e-4
 
 
 def test_dropout_has_one_mask_in_forward_recomputation_and_backward(job):
@@ -93,10 +93,10 @@ def test_dropout_has_one_mask_in_forward_recomputation_and_backward(job):
     assert error(gradients(reference.learner(job, Plan(micro_batch=3, recompute="all")), DOCUMENTS)[1], kept) < 1e-5
 
     # The slope along the gradient is its norm only if the backward pass used the forward's mask.
-    nudge = learner.adapters.gradients * (2e-3 / score.grad_norm)
-    learner.adapters.values.add_(nudge)
+    nudge = learner.trained.gradients * (2e-3 / score.grad_norm)
+    learner.trained.values.add_(nudge)
     above = learner.gradient(DOCUMENTS).loss
-    learner.adapters.values.sub_(2 * nudge)
+    learner.trained.values.sub_(2 * nudge)
     assert (above - learner.gradient(DOCUMENTS).loss) / 4e-3 == pytest.approx(score.grad_norm, rel=2e-3)
 
 
@@ -118,7 +118,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(job):
 
 def test_an_fp16_overflow_lowers_the_scale_and_repeats_the_step(job):
     learner = reference.learner(replace(job, dtype="fp16"), Plan())
-    learner.restore(learner.state() | {"loss_scale": torch.tensor(2.0**30)})
+    learner.restore((learner.state() | {"loss_scale": torch.tensor(2.0**30)}).get)
     score, truth = learner.step(DOCUMENTS, 1e-3), reference.learner(job, Plan()).step(DOCUMENTS, 1e-3)
     assert learner.steps == 1
     assert 1 < learner.state()["loss_scale"] < 2**24
@@ -128,11 +128,11 @@ def test_an_fp16_overflow_lowers_the_scale_and_repeats_the_step(job):
 def test_restored_state_continues_exactly_under_another_plan(job):
     first, second = reference.learner(job, Plan()), reference.learner(job, Plan(recompute="all"))
     first.step(DOCUMENTS, 1e-2)
-    second.restore(first.state())
+    second.restore(first.state().get)
     for learner in (first, second):
         learner.step(DOCUMENTS, 1e-2)
     assert second.steps == 2
-    assert error(second.adapters.values, first.adapters.values) < 1e-6
+    assert error(second.trained.values, first.trained.values) < 1e-6
 
 
 def test_running_out_of_memory_repeats_the_step_on_a_leaner_plan(job, monkeypatch):

@@ -1,6 +1,7 @@
 """The tuned path as a whole."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import reference
@@ -36,10 +37,21 @@ def wide_job(folder, family, **options):
 
 
 def gradients(learner, batch):
-    return learner.gradient(batch).loss, learner.adapters.named(learner.adapters.gradients.clone())
+    return learner.gradient(batch).loss, learner.trained.named(learner.trained.gradients.clone())
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no card")
+@pytest.fixture
+def interpreted(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("Triton is interpreted only where there is no card")
+    pytest.importorskip("triton")
+    monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
+    monkeypatch.setattr("strop.training.route.Route.graphs", False)
+    monkeypatch.setattr("strop.training.passes.Passes.warm_up", lambda *_: None)
+    monkeypatch.setattr(Card, "modern", True)
+
+
+@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
     ("family", "changes", "recompute", "folded"),
     [
@@ -50,11 +62,6 @@ def gradients(learner, batch):
     ],
 )
 def test_interpreted_kernels_give_pefts_gradients(tmp_path, monkeypatch, family, changes, recompute, folded):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
-    monkeypatch.setattr("strop.training.route.Route.graphs", False)
-    monkeypatch.setattr("strop.training.passes.Passes.warm_up", lambda _: None)
-    monkeypatch.setattr(Card, "modern", True)
     claim, rooms = linear.claim, []
     monkeypatch.setattr(linear, "claim", lambda x: rooms.append(claim(x)) or rooms[-1])
 
@@ -68,10 +75,22 @@ def test_interpreted_kernels_give_pefts_gradients(tmp_path, monkeypatch, family,
         assert [room is not None for room in rooms] == [True] * folded
 
 
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(("family", "changes"), [("gemma4", tiny.GEMMA_SMALL), ("qwen3_5", tiny.QWEN35)])
+def test_interpreted_kernels_give_the_gradient_of_every_weight(tmp_path, monkeypatch, family, changes):
+    monkeypatch.setattr("strop.models.decoder.SLICE_TOKENS", 8)
+    job = Job(tiny.checkpoint(tmp_path, family, **changes), method="full", seq_len=32, dtype="fp32")
+    batch = documents([11, 2])
+    _, truth = reference.backward(reference.whole_model(job.model), batch)
+    _, ours = gradients(reference.learner(job, Plan(recompute=1, offload="all")), batch)
+    assert max(error(ours[key], truth[key]) for key in truth) < 1e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", MODELS)
-def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family):
-    job = wide_job(tmp_path, family)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, method):
+    job = wide_job(tmp_path, family, method=method)
     plans = [
         Plan(),
         Plan(micro_batch=1),
@@ -81,7 +100,10 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family):
         Plan(eager=True),
     ]
     learners = [reference.learner(job, plan) for plan in plans]
-    exact, plain = reference.peft_model(learners[0]), reference.peft_model(learners[0], torch.bfloat16)
+    build = (
+        partial(reference.peft_model, learners[0]) if method == "lora" else partial(reference.whole_model, job.model)
+    )
+    exact, plain = build(torch.float32), build(torch.bfloat16)
     batches = [documents([200, 3, 256, 77, 130]), documents([256] * 4, seed=1), documents([40], seed=2)]
     truths = [reference.backward(exact, batch) for batch in batches]
     plains = [reference.backward(plain, batch) for batch in batches]
@@ -93,7 +115,7 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family):
             assert learner.evaluate(batch).loss == pytest.approx(loss, abs=2 * loss_error), learner.plan
             our_loss, ours = gradients(learner, batch)
             assert our_loss == pytest.approx(loss, abs=2 * loss_error), learner.plan
-            assert error(ours, truth) <= 2 * error(of_plain, truth), learner.plan
+            assert error({key: ours[key] for key in truth}, truth) <= 2 * error(of_plain, truth), learner.plan
 
 
 @pytest.mark.gpu
@@ -104,7 +126,7 @@ def test_other_jobs_are_within_twice_the_error_of_the_plain_forms(tmp_path, opti
     def of(job, **plan):
         learner = reference.learner(job, Plan(**plan))
         learner.gradient(batch)
-        return learner.adapters.gradients / learner.state()["loss_scale"].item()
+        return learner.trained.gradients / learner.state()["loss_scale"].item()
 
     truth = of(replace(job, dtype="fp32"))
     allowed = 2 * error(of(job, eager=True), truth)

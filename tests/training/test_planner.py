@@ -64,5 +64,5 @@ def test_the_mlp_in_slices_gives_the_same_gradients(tmp_path, monkeypatch, famil
     job, batch = Job(tiny.checkpoint(tmp_path, family, **changes), seq_len=64, dtype="fp32"), documents([50, 7])
     whole, sliced = reference.learner(job, Plan()), reference.learner(job, Plan(recompute=recompute, offload="all"))
     assert sliced.gradient(batch).loss == pytest.approx(whole.gradient(batch).loss, abs=1e-5)
-    assert error(sliced.adapters.gradients, whole.adapters.gradients) < 1e-5
+    assert error(sliced.trained.gradients, whole.trained.gradients) < 1e-5
     assert sliced.evaluate(batch).loss == pytest.approx(whole.evaluate(batch).loss, abs=1e-5)

@@ -45,7 +45,7 @@ def _show(result: dict[str, Any]) -> None:
 
 COMMAND = Command(
     name="train",
-    summary="fine-tune a model with LoRA or QLoRA",
+    summary="train an adapter, or a whole model",
     settings={"run": Destination, "asked": Asked, "job": Job, "plan": Plan},
     positional=("model", "data"),
     run=_run,

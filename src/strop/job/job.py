@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from strop.job.errors import UserError
 from strop.job.settings import Settings, option
+from strop.job.source import bare_config
 
+ADAPTER_OPTIONS = ("rank", "alpha", "dropout", "targets")
 Weights = Literal["bf16", "nf4", "figquant", "figquant-classic"]
 # Names of files, folders or Hub data sets; or, from Python, the rows themselves.
 Data = tuple[str, ...] | Iterable[Mapping[str, Any]]
@@ -16,11 +18,11 @@ Data = tuple[str, ...] | Iterable[Mapping[str, Any]]
 class Job(Settings):
     """What is learned. The same job is the same experiment on any machine."""
 
-    model: str = option(help="a Hub name, a checkpoint folder or a run folder")
+    model: str = option(help="a Hub name, a checkpoint folder, a run folder, or a config to train from scratch")
     data: Data = option((), help="files, folders or Hub data sets")
     _: KW_ONLY
 
-    method: Literal["lora"] = option("lora", help="what is trained")
+    method: Literal["lora", "full"] = option("lora", help="what is trained: adapters, or every weight")
     weights: Weights = option("bf16", help="how frozen weights are stored; bf16 means unquantised, in --dtype")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = option(
         "auto", help="arithmetic; auto is bf16, or fp16 on older cards, or fp32 without a CUDA card"
@@ -34,14 +36,16 @@ class Job(Settings):
     batch: int = option(16, help="conversations, or windows of raw text, per optimiser step", at_least=1)
     epochs: float | None = option(None, help="passes over the data (default: 1)", above=0)
     steps: int | None = option(None, help="optimiser steps, repeating the data as needed", at_least=1)
-    lr: float = option(2e-4, help="peak learning rate", at_least=0)
+    lr: float | None = option(
+        None, help="peak learning rate (default: 2e-4 for lora; for full 2e-5, or 4e-4 from a config)", at_least=0
+    )
     schedule: Literal["constant", "linear", "cosine"] = option("cosine", help="how the rate falls after warm-up")
     warmup: int | None = option(None, help="steps over which the rate rises (default: 3% of all)", at_least=0)
     weight_decay: float = option(0.0, help="decoupled weight decay", at_least=0)
     betas: tuple[float, float] = option((0.9, 0.999), help="Adam's two decay rates", at_least=0, below=1)
     clip: float = option(1.0, help="largest gradient norm; 0 turns clipping off", at_least=0)
-    optimizer: Literal["adamw"] = option("adamw", help="the optimiser")
-    seed: int = option(0, help="seeds the adapters, the order of examples and dropout", at_least=0)
+    optimizer: Literal["adamw", "adamw8bit"] = option("adamw", help="adamw8bit keeps each moment in a byte")
+    seed: int = option(0, help="seeds new weights, the order of examples and dropout", at_least=0)
 
     loss_on: Literal["assistant", "last", "all"] = option("assistant", help="which turns are learned")
     template: str | None = option(None, help="a Jinja chat template file, or a built-in name (default: the model's)")
@@ -63,6 +67,14 @@ class Job(Settings):
             raise UserError("--epochs and --steps both say how long to train. Give one of them.")
         if self.holdout and self.eval_data != ():
             raise UserError("--holdout and --eval-data both say what to measure loss on. Give one of them.")
+        if self.method == "full" and self.weights != "bf16":
+            raise UserError(f"--weights {self.weights} is for frozen weights, and --method full has none. Drop one.")
+
+    @property
+    def peak_rate(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 2e-4 if self.method == "lora" else 2e-5 if bare_config(self.model) is None else 4e-4
 
     @property
     def lora_alpha(self) -> float:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from strop.kernels.attention import Layout
-from strop.kernels.launch import Int, Pointer, blocks, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.launch import Int, Pointer, Tile, blocks, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.learned import partial_sums, summed
 
 _ROWS = 16
 
@@ -45,8 +46,9 @@ class _Convolve(torch.autograd.Function):
         dy = dy.contiguous()
         dc, dx = torch.empty_like(dy), torch.empty_like(dy)
         _launch(_forward, dy, len(weight), x, weight, starts, dy, dc, x.stride(0), UNIT_HEADS=ctx.unit_heads)
-        _launch(_gather, dy, len(weight), dc, weight, ends, dx)
-        return dx.flatten(1), None, None, None, None
+        shares = partial_sums(x, blocks(len(x), _ROWS), weight.numel(), ctx.needs_input_grad[1])
+        _launch(_gather, dy, len(weight), dc, weight, ends, dx, x, shares, x.stride(0))
+        return dx.flatten(1), summed(None if shares is None else shares.view(-1, *weight.shape)), None, None, None
 
 
 def _launch(function: Any, like: Tensor, taps: int, *arguments: Any, **constants: int) -> None:
@@ -58,16 +60,21 @@ def _launch(function: Any, like: Tensor, taps: int, *arguments: Any, **constants
 
 
 @kernel
+def _tile(tokens: Int, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr) -> Tile:
+    head = tl.program_id(0) % HEADS
+    rows = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    columns = head * SIZE + tl.arange(0, PADDED)[None, :]
+    return head, rows, columns, (rows < tokens) & (columns < (head + 1) * SIZE)
+
+
+@kernel
 def _forward(
     x: Pointer, weight: Pointer, starts: Pointer, dy_in: Pointer, out: Pointer, stride: Int, tokens: Int,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
     UNIT_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores y; or given dy, dc."""
-    head = tl.program_id(0) % HEADS
-    rows = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns = head * SIZE + tl.arange(0, PADDED)[None, :]
-    inside = (rows < tokens) & (columns < (head + 1) * SIZE)
+    head, rows, columns, inside = _tile(tokens, HEADS, SIZE, PADDED, ROWS)
     first = tl.load(starts + rows, rows < tokens, 0)
     c = tl.zeros([ROWS, PADDED], tl.float32)
     for back in tl.static_range(TAPS):
@@ -85,17 +92,18 @@ def _forward(
 
 @kernel
 def _gather(
-    dc: Pointer, weight: Pointer, ends: Pointer, dx: Pointer, tokens: Int,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
+    dc: Pointer, weight: Pointer, ends: Pointer, dx: Pointer, x_in: Pointer, d_weight: Pointer, stride: Int,
+    tokens: Int, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0) % HEADS
-    rows = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns = head * SIZE + tl.arange(0, PADDED)[None, :]
-    inside = (rows < tokens) & (columns < (head + 1) * SIZE)
+    head, rows, columns, inside = _tile(tokens, HEADS, SIZE, PADDED, ROWS)
     end = tl.load(ends + rows, rows < tokens, 0)
     total = tl.zeros([ROWS, PADDED], tl.float32)
     for ahead in tl.static_range(TAPS):
         tap = tl.load(weight + (TAPS - 1 - ahead) * HEADS * SIZE + rows * 0 + columns, inside, 0.0)
         later = tl.load(dc + (rows + ahead) * (HEADS * SIZE) + columns, inside & (rows + ahead < end), 0.0)
         total += later.to(tl.float32) * tap
+        if d_weight is not None:
+            x = tl.load(x_in + rows * stride + columns, inside, 0.0)
+            share = d_weight + (tl.program_id(0).to(tl.int64) // HEADS * TAPS + TAPS - 1 - ahead) * (HEADS * SIZE)
+            tl.store(share + columns, tl.sum(later.to(tl.float32) * x, 0, keep_dims=True), columns < (head + 1) * SIZE)
     tl.store(dx + rows * (HEADS * SIZE) + columns, total, inside)

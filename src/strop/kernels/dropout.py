@@ -21,12 +21,12 @@ _WORD = 2**32
 
 @dataclass(frozen=True)
 class Dropout:
-    noise: Tensor  # int64 [key, p * 2^32], shared by the whole model
+    noise: Tensor  # int64 [key, p * 2^32, whether the pass learns], shared by the whole model
     site: int  # sets this layer's mask apart from the others'
 
 
-def noise_for(key: int, probability: float) -> Tensor:
-    return torch.tensor([key % _WORD, int(probability * _WORD)])
+def noise_for(key: int, probability: float, learning: bool = True) -> Tensor:
+    return torch.tensor([key % _WORD, int(probability * learning * _WORD), learning])
 
 
 def drop(x: Tensor, dropout: Dropout, onto: Tensor | None = None) -> Tensor:
@@ -39,14 +39,14 @@ def drop(x: Tensor, dropout: Dropout, onto: Tensor | None = None) -> Tensor:
         grid = tokens, blocks(width, _BLOCK)
         launch(_drop, grid, x, y, dropout.noise, site, x.stride(0), width, ADD=onto is not None, BLOCK=_BLOCK)
         return y
-    key, threshold = dropout.noise
-    rows = _mix_plain(_mix_plain(_mix_plain(key) + dropout.site) + torch.arange(tokens, device=x.device))
-    kept = _mix_plain(rows[:, None] + torch.arange(width, device=x.device)) >= threshold
+    key, threshold, _ = dropout.noise
+    rows = mix_plain(mix_plain(mix_plain(key) + dropout.site) + torch.arange(tokens, device=x.device))
+    kept = mix_plain(rows[:, None] + torch.arange(width, device=x.device)) >= threshold
     y = (x.float() * kept / (1 - threshold / _WORD)).to(x.dtype)
     return y if onto is None else onto.add_(y)
 
 
-def _mix_plain(x: Tensor) -> Tensor:
+def mix_plain(x: Tensor) -> Tensor:
     x = x & _WORD - 1
     x = (x ^ x >> 16) * 0x85EBCA6B & _WORD - 1
     x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD - 1
@@ -54,7 +54,7 @@ def _mix_plain(x: Tensor) -> Tensor:
 
 
 @kernel
-def _mix(x: Tile) -> Tile:
+def mix(x: Tile) -> Tile:
     x = (x ^ x >> 16) * 0x85EBCA6B
     x = (x ^ x >> 13) * 0xC2B2AE35
     return x ^ x >> 16
@@ -67,8 +67,8 @@ def _drop(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     key, threshold = tl.load(noise).to(tl.uint32), tl.load(noise + 1).to(tl.uint32)
-    of_row = _mix(_mix(_mix(key) + tl.cast(site, tl.uint32)) + row.to(tl.uint32))
-    kept = _mix(of_row + columns.to(tl.uint32)) >= threshold
+    of_row = mix(mix(mix(key) + tl.cast(site, tl.uint32)) + row.to(tl.uint32))
+    kept = mix(of_row + columns.to(tl.uint32)) >= threshold
     scale = 1 / (1 - threshold.to(tl.float32) / 4294967296.0)
     values = tl.load(x + row * stride + columns, columns < width).to(tl.float32)
     earlier = tl.load(y + row * width + columns, columns < width) if ADD else 0.0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, blocks, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.learned import partial_sums, summed
 from strop.kernels.norm import norm_plain
 from strop.kernels.room import roomy
 
@@ -29,7 +30,7 @@ class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = roomy(z, z.shape[1])
-        _launch(x, z, weight, y, None, None, eps)
+        _launch(x, z, weight, y, (None, None, None), eps)
         ctx.save_for_backward(x, z, weight)
         ctx.eps = eps
         return y
@@ -38,22 +39,24 @@ class _GatedNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, z, weight = ctx.saved_tensors
         dx, dz = torch.empty_like(x), z.new_empty(z.shape)
-        _launch(x, z, weight, dy, dx, dz, ctx.eps)
-        return dx, dz, None, None
+        shares = partial_sums(x, blocks(len(x) * x.shape[1], _TILE), len(weight), ctx.needs_input_grad[2])
+        _launch(x, z, weight, dy, (dx, dz, shares), ctx.eps)
+        return dx, dz, summed(shares), None
 
 
-def _launch(x: Tensor, z: Tensor, weight: Tensor, y: Tensor, dx: Tensor | None, dz: Tensor | None, eps: float) -> None:
+def _launch(x: Tensor, z: Tensor, weight: Tensor, y: Tensor, gradients: tuple[Tensor | None, ...], eps: float) -> None:
     tokens, heads, size = x.shape
     launch(
-        _gated_norm, (blocks(tokens * heads, _TILE),), x, z, weight, y, dx, dz, tokens, z.stride(0), y.stride(0), eps,
-        HEADS=heads, SIZE=size, PADDED=power_of_two(size), TILE=_TILE,
+        _gated_norm, (blocks(tokens * heads, _TILE),), x, z, weight, y, *gradients, tokens, z.stride(0), y.stride(0),
+        eps, HEADS=heads, SIZE=size, PADDED=power_of_two(size), TILE=_TILE,
     )  # fmt: skip
 
 
 @kernel
 def _gated_norm(
-    x_in: Pointer, z_in: Pointer, weight: Pointer, y: Pointer, dx: Pointer, dz: Pointer, tokens: Int, z_stride: Int,
-    y_stride: Int, eps: Float, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+    x_in: Pointer, z_in: Pointer, weight: Pointer, y: Pointer, dx: Pointer, dz: Pointer, d_weight: Pointer, tokens: Int,
+    z_stride: Int, y_stride: Int, eps: Float, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores y; or given dx and dz, reads its gradient there and stores those."""
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
@@ -72,3 +75,6 @@ def _gated_norm(
         g = dy * w * z * s
         tl.store(dx + own, (g - n * (tl.sum(g * n, 1, keep_dims=True) / SIZE)) * inverse, inside)
         tl.store(dz + own, dy * n * w * s * (1 + z * (1 - s)), inside)
+        if d_weight is not None:
+            share = tl.sum(dy * n * z * s, 0, keep_dims=True)
+            tl.store(d_weight + tl.program_id(0).to(tl.int64) * SIZE + columns, share, columns < SIZE)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, blocks, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.learned import partial_sums, summed
 from strop.kernels.norm import norm_plain
 from strop.kernels.room import roomy
 
@@ -32,7 +33,7 @@ class Heads:
 def split_heads(joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: Tensor, eps: float) -> list[Tensor]:
     """[tokens, count, size] for each kind. `rotation` is fp32, as wide as the part that turns: cosines, then sines."""
     if tuned():
-        return list(_SplitHeads.apply(joined, kinds, size, rotation, eps))
+        return list(_SplitHeads.apply(joined, kinds, size, rotation, eps, *(kind.norm for kind in kinds)))
     cos, sin = rotation.to(joined.dtype)[:, None].chunk(2, dim=2)
     results = []
     for kind in kinds:
@@ -49,11 +50,11 @@ def split_heads(joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: T
 class _SplitHeads(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: Tensor, eps: float
+        ctx: Any, joined: Tensor, kinds: tuple[Heads, ...], size: int, rotation: Tensor, eps: float, *_: Tensor | None
     ) -> tuple[Tensor, ...]:
         results = tuple(joined.new_empty(len(joined), kind.count, size) for kind in kinds)
         for kind, heads in zip(kinds, results, strict=True):
-            _launch(joined, None, heads, kind, rotation, eps, False)
+            _launch(joined, None, heads, kind, rotation, eps)
         # Only a norm needs its input again.
         ctx.save_for_backward(joined if any(kind.norm is not None for kind in kinds) else None, rotation)
         ctx.kinds, ctx.width, ctx.eps = kinds, joined.shape[1], eps
@@ -62,32 +63,37 @@ class _SplitHeads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         joined, rotation = ctx.saved_tensors
-        out, written = roomy(gradients[0], ctx.width), set()
-        for kind, heads in zip(ctx.kinds, gradients, strict=True):
-            source = None if kind.norm is None else joined
-            _launch(source, out, heads.contiguous(), kind, rotation, ctx.eps, kind.first in written)
+        out, written, of_norms = roomy(gradients[0], ctx.width), set(), []
+        for kind, heads, learns in zip(ctx.kinds, gradients, ctx.needs_input_grad[5:], strict=True):
+            source, add = None if kind.norm is None else joined, kind.first in written
+            of_norms.append(_launch(source, out, heads.contiguous(), kind, rotation, ctx.eps, add, learns))
             written.add(kind.first)
-        return out, None, None, None, None
+        return out, None, None, None, None, *of_norms
 
 
 def _launch(
-    joined: Tensor | None, gradient: Tensor | None, heads: Tensor, kind: Heads, rotation: Tensor, eps: float, add: bool
-) -> None:
+    joined: Tensor | None, gradient: Tensor | None, heads: Tensor, kind: Heads, rotation: Tensor, eps: float,
+    add: bool = False, learns: bool = False,
+) -> Tensor | None:  # fmt: skip
+    """The gradient of the norm's weight, if that `learns`."""
     tokens, count, size = heads.shape
     half = power_of_two(size // 2)
     tile = max(1024 // half, 1)
+    programs = blocks(tokens * count, tile)
+    shares = partial_sums(heads, programs, size, learns)
     launch(
-        _heads, (blocks(tokens * count, tile),), joined, gradient, heads, kind.norm, rotation if kind.turned else None,
+        _heads, (programs,), joined, gradient, heads, kind.norm, shares, rotation if kind.turned else None,
         tokens, kind.first * size, *(0 if x is None else x.stride(0) for x in (joined, gradient)), eps,
         COUNT=count, STEP=kind.step, SIZE=size, PAIRS=rotation.shape[1] // 2, ADD=add, TILE=tile, HALF=half,
     )  # fmt: skip
+    return summed(shares)
 
 
 @kernel
 def _heads(
-    joined: Pointer, gradient: Pointer, heads: Pointer, norm: Pointer, rotation: Pointer, tokens: Int, first: Int,
-    joined_stride: Int, gradient_stride: Int, eps: Float, COUNT: tl.constexpr, STEP: tl.constexpr, SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
+    joined: Pointer, gradient: Pointer, heads: Pointer, norm: Pointer, d_norm: Pointer, rotation: Pointer, tokens: Int,
+    first: Int, joined_stride: Int, gradient_stride: Int, eps: Float, COUNT: tl.constexpr, STEP: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward: from `joined` to `heads`. Given `gradient`, backward: from the heads' gradient to that."""
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
@@ -122,6 +128,10 @@ def _heads(
     else:
         if rotation is not None:
             g1, g2 = g1 * cos + g2 * sin, g2 * cos - g1 * sin
+        if d_norm is not None:
+            share = d_norm + tl.program_id(0).to(tl.int64) * SIZE
+            tl.store(share + one, tl.sum(g1 * x1, 0, keep_dims=True), pair < SIZE // 2)
+            tl.store(share + two, tl.sum(g2 * x2, 0, keep_dims=True), pair < SIZE // 2)
         if norm is not None:
             g1, g2 = g1 * w1, g2 * w2
             along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE

@@ -1,4 +1,4 @@
-"""Cross-entropy through the frozen head, a few rows of logits at a time, at supervised positions only.
+"""Cross-entropy through the head, a few rows of logits at a time, at supervised positions only.
 
     logits = cap * tanh(scale * (h W^T + bias) / cap)          loss = logsumexp(logits) - logits[target]
     dh = (softmax(logits) - onehot(target)) * scale * (1 - (logits / cap)^2) W
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from strop.kernels.launch import Float, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.learned import add_product
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+    # Where the head is trained: the fp32 sums that its gradients are added to.
+    gradient: Tensor | None = None
+    bias_gradient: Tensor | None = None
 
 
 def head_loss(hidden: Tensor, head: Head, targets: Tensor, factor: float | None, slice_rows: int) -> Tensor:
@@ -37,8 +41,13 @@ def head_loss(hidden: Tensor, head: Head, targets: Tensor, factor: float | None,
         if head.bias is not None:
             logits += head.bias
         (_score if tuned() else _score_plain)(logits, head, wanted, out, (factor or 0.0) * head.scale)
-        if factor is not None:
-            torch.mm(logits, head.weight, out=h)
+        if factor is None:
+            continue
+        if head.gradient is not None:
+            add_product(head.gradient, logits.T, h)
+        if head.bias_gradient is not None:
+            head.bias_gradient.add_(logits.sum(0, dtype=torch.float32))
+        torch.mm(logits, head.weight, out=h)
     return scores.sum(0)
 
 

@@ -4,7 +4,7 @@
 
 Gemma has the scale, and norms the update before it is added. Through a norm, with n = norm(x) and g = dy * weight:
 
-    dx = (g - n * mean(g * n)) / sqrt(mean(x^2) + eps)
+    dx = (g - n * mean(g * n)) / sqrt(mean(x^2) + eps)          d weight = sum over the tokens of dy * n
 """
 
 from __future__ import annotations
@@ -15,8 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strop.kernels.launch import Float, Int, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.learned import partial_sums, summed
 from strop.kernels.room import roomy
+
+_LEARNING_ROWS = 8  # to a program, where it also sums their shares of a weight's gradient
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,15 @@ class _AddNorm(torch.autograd.Function):
         d_stream = roomy(given, width)
         d_update = d_stream if update is None else roomy(given, width)
         strides = (0 if x is None else x.stride(0) for x in (dh, dy, d_stream))
+        _, of_update, of_update_norm, _, of_weight, _ = ctx.needs_input_grad
+        rows = _LEARNING_ROWS if of_update_norm or of_weight else 1
+        shares = [partial_sums(given, blocks(tokens, rows), width, wanted) for wanted in (of_update_norm, of_weight)]
         launch(
-            _backward, (tokens,), h, update, update_norm, scale, weight, dh, dy, d_stream, d_update, *strides, ctx.eps,
-            **_shape(width),
+            _backward, (blocks(tokens, rows),), h, update, update_norm, scale, weight, dh, dy, d_stream, d_update,
+            *shares, tokens, *strides, ctx.eps, ROWS=rows, **_shape(width),
         )  # fmt: skip
-        return d_stream, d_update if ctx.needs_input_grad[1] else None, None, None, None, None
+        d_update_norm, d_weight = map(summed, shares)
+        return d_stream, d_update if of_update else None, d_update_norm, None, d_weight, None
 
 
 def _shape(width: int) -> dict[str, int]:
@@ -113,23 +120,32 @@ def _forward(
 @kernel
 def _backward(
     h_in: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, dh: Pointer, dy: Pointer,
-    d_stream: Pointer, d_update: Pointer, dh_stride: Int, dy_stride: Int, out_stride: Int, eps: Float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    d_stream: Pointer, d_update: Pointer, d_update_norm: Pointer, d_weight: Pointer, tokens: Int, dh_stride: Int,
+    dy_stride: Int, out_stride: Int, eps: Float, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    total = 0.0 if dh is None else tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
-    if dy is not None:
-        g = tl.load(dy + row * dy_stride + columns, inside, 0.0).to(tl.float32)
-        if weight is not None:
-            h = tl.load(h_in + row * WIDTH + columns, inside, 0.0)
-            g = _through_norm(g, h, tl.load(weight + columns, inside, 0.0), eps, WIDTH)
-        total += g
-    if scale is not None:
-        total *= tl.load(scale).to(tl.float32)
-    tl.store(d_stream + row * out_stride + columns, total, inside)
-    if update is not None:
-        u = tl.load(update + row * WIDTH + columns, inside, 0.0)
-        du = _through_norm(total, u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
-        tl.store(d_update + row * out_stride + columns, du, inside)
+    of_update_norm, of_weight = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for index in range(1 if ROWS == 1 else tl.minimum(ROWS, tokens - tl.program_id(0) * ROWS)):
+        row = program * ROWS + index
+        total = 0.0 if dh is None else tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
+        if dy is not None:
+            g = tl.load(dy + row * dy_stride + columns, inside, 0.0).to(tl.float32)
+            if weight is not None:
+                h = tl.load(h_in + row * WIDTH + columns, inside, 0.0)
+                of_weight += _normed(h, g, eps, WIDTH)
+                g = _through_norm(g, h, tl.load(weight + columns, inside, 0.0), eps, WIDTH)
+            total += g
+        if scale is not None:
+            total *= tl.load(scale).to(tl.float32)
+        tl.store(d_stream + row * out_stride + columns, total, inside)
+        if update is not None:
+            u = tl.load(update + row * WIDTH + columns, inside, 0.0)
+            of_update_norm += _normed(u, total, eps, WIDTH)
+            du = _through_norm(total, u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
+            tl.store(d_update + row * out_stride + columns, du, inside)
+    if d_update_norm is not None:
+        tl.store(d_update_norm + program * WIDTH + columns, of_update_norm, inside)
+    if d_weight is not None:
+        tl.store(d_weight + program * WIDTH + columns, of_weight, inside)

@@ -61,6 +61,15 @@ class Adapters:
     noise: Tensor  # see kernels/dropout.py
     by_projection: dict[str, Adapter]  # joined projections share an entry's value
 
+    file = "adapter_model.safetensors"
+    copy = None  # the kernels read the fp32 values
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    decayed = count
+
     @staticmethod
     def fresh(job: Job, linears: Sequence[Joined], device: torch.device) -> "Adapters":
         chosen = set(targeted(job.targets, linears))
@@ -103,6 +112,12 @@ class Adapters:
                 key = f"base_model.model.{next(names)}"
                 views[f"{key}.lora_A.weight"], views[f"{key}.lora_B.weight"] = a[ranks], b[rows]
         return views
+
+    def named_blocks(self, flat: Tensor) -> dict[str, Tensor]:
+        return {"adapters": flat}
+
+    def published(self) -> dict[str, Tensor]:
+        return self.named()
 
     def load(self, tensors: Mapping[str, Tensor], source: str) -> None:
         """Take the values of a PEFT adapter, which must have exactly these keys and shapes."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strop.job import UserError
 from strop.job.job import Weights
-from strop.job.source import fetch, read_json
+from strop.job.source import bare_config, fetch, read_json
 from strop.kernels.fourbit import Packed
 from strop.models.prequantised import prequantised
 
@@ -26,14 +26,23 @@ class Checkpoint:
     name: str  # a Hub name or a folder
     config: dict[str, Any]
     adapter: Path | None = None  # the PEFT adapter that was named in its place
+    bare: bool = False  # whether there is only the config, and the weights are to be drawn
 
     def held_as(self, weights: Weights) -> Weights:
         """The format in which a job that asks for `weights` holds them."""
         return "nf4" if (self.config.get("quantization_config") or {}).get("load_in_4bit") else weights
 
 
-def find(name: str) -> Checkpoint:
-    """The model called `name`, or the base model of the adapter or run of that name. Leaves its weights unfetched."""
+def find(name: str, bare: bool = False) -> Checkpoint:
+    """The model called `name`, or the base model of the adapter or run of that name. Leaves its weights unfetched.
+
+    With `bare`, a config alone will do. Of a model for images or sound too, that gives the text model.
+    """
+    if bare and (config := bare_config(name)) is not None:
+        if isinstance(text := config.get("text_config"), dict):
+            shared = {key: config[key] for key in ["tie_word_embeddings"] if key in config}
+            config = {"model_type": f"{config.get('model_type')}_text"} | text | shared
+        return Checkpoint(name, config, bare=True)
     folder = fetch(name, ["config.json", "adapter_config.json", "adapter_model.safetensors"])
     adapter = None
     if (folder / "adapter_config.json").exists():

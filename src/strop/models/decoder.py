@@ -1,6 +1,6 @@
 """The native decoder. It works on one flat stream of tokens, [tokens, width], with no padding between documents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,7 @@ from strop.models.mixers import Attention, Context, DeltaNet
 from strop.models.recompute import Recomputation
 
 SLICE_TOKENS = 8192
+_Projection = Callable[..., Tensor]  # a Linear, or one whose own weight is trained
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,19 @@ class Layer:
     eps: float
     gelu: bool
     mixer_norm: Tensor
-    mix_in: Linear
+    mix_in: _Projection
     mixer: Attention | DeltaNet
-    mix_out: Linear
+    mix_out: _Projection
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    gate_up: _Projection
+    down: _Projection
     # The rest are Gemma's.
     mixer_update_norm: Tensor | None = None
     mlp_update_norm: Tensor | None = None
     scale: Tensor | None = None
     borrows: int | None = None
-    per_layer_in: Linear | None = None
-    per_layer_out: Linear | None = None
+    per_layer_in: _Projection | None = None
+    per_layer_out: _Projection | None = None
     per_layer_update_norm: Tensor | None = None
 
     def __call__(
@@ -107,8 +108,9 @@ class Decoder:
         context, recompute = Context(layout, offload and len(layout.starts) > SLICE_TOKENS), Recomputation(offload)
         stream, update = embedded[0], None
         lent: dict[int | None, list[Tensor]] = {None: []}
+        own = [per_layer.unbind(1) for per_layer in embedded[1:]]
         for index, layer in enumerate(self.layers):
-            extras = lent[layer.borrows] + [per_layer[:, index] for per_layer in embedded[1:]]
+            extras = lent[layer.borrows] + [per_layer[index] for per_layer in own]
             if index < recomputed:
                 stream, *lent[index] = recompute(partial(layer.whole, context), stream, *extras)
             else:

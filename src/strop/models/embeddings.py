@@ -1,10 +1,11 @@
-"""From token ids to the decoder's input. Nothing here is trained, and the tables may live in host memory."""
+"""From token ids to the decoder's input. Tables that are not trained may live in host memory."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from strop.kernels.learned import look_up
 from strop.kernels.norm import norm_plain
 
 
@@ -13,6 +14,7 @@ class Embeddings:
     device: torch.device
     embedding: Tensor
     scale: float = 1.0
+    padding: int | None = None
     # Gemma's embeddings for each layer: a table's rows, plus a normed projection of the first embedding.
     table: Tensor | None = None
     projection: Tensor | None = None
@@ -20,7 +22,7 @@ class Embeddings:
     eps: float = 0.0
 
     def __call__(self, ids: Tensor) -> list[Tensor]:
-        """For ids in host memory: [tokens, width], and then any [tokens, layers, per-layer width]."""
+        """[tokens, width], and then any [tokens, layers, per-layer width]."""
         x = self._rows(self.embedding, ids, self.scale)
         if self.table is None or self.projection is None or self.projection_norm is None:
             return [x]
@@ -35,7 +37,9 @@ class Embeddings:
         return replace(self, embedding=embedding, table=None if self.table is None else self.table.cpu())
 
     def _rows(self, table: Tensor, ids: Tensor, scale: float) -> Tensor:
-        if table.device == self.device:
+        if table.requires_grad:
+            rows = look_up(table, ids, self.padding)
+        elif table.device == self.device:
             rows = table[ids.to(self.device, non_blocking=True)]
         else:
             staged = torch.empty(len(ids), table.shape[1], dtype=table.dtype, pin_memory=True)

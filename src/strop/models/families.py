@@ -58,4 +58,5 @@ def _native(config: Config) -> Architecture:
         if attention.rope["rope_type"] not in rope.SCALINGS:
             raise Lacking(f"the rope scaling {attention.rope['rope_type']}")
         rope.frequencies(attention.rope, attention.size)
-    return model
+    padding = config.get("pad_token_id", model.padding)
+    return replace(model, padding=None if padding is None else padding % model.vocabulary)

@@ -20,8 +20,9 @@ from strop.kernels.attention import Layout
 from strop.kernels.loss import Head
 from strop.models import hosted
 from strop.models.adapters import Adapters
-from strop.models.checkpoint import Tensors
+from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.loading import Storage
+from strop.models.parameters import Parameters
 from strop.models.shape import Architecture, AttentionShape, Block, Config, Joined
 
 log = logging.getLogger("strop")
@@ -131,24 +132,47 @@ class Foreign:
 
 def load(shape: Outline, tensors: Tensors, adapters: Adapters, storage: Storage) -> Foreign:
     model = hosted.pretrained(shape.config, tensors)
-    layers, text = list(hosted.blocks(model).values()), model.config.get_text_config()
+    layers = list(hosted.blocks(model).values())
     if any("experts" in key and parameter.ndim == 3 for key, parameter in model.named_parameters()):
         log.warning("The experts of %s are neither adapted nor quantised: they are no linear layers.", tensors.name)
     chosen = {name: adapters.of(joined) for joined in shape.found for name in joined.outputs}
     hosted.put_in(model, tensors, chosen, storage)
     weights = [*hosted.move(model, storage).parameters(), *(model.get_submodule(name).linear.weight for name in chosen)]
-    head = model.get_output_embeddings()
-    model.set_output_embeddings(_Tap(head))
+    return _tapped(model, layers, shape, adapters.noise, sum(each.nbytes for each in weights), tensors.name)
+
+
+def load_whole(shape: Outline, base: Checkpoint, seed: int, storage: Storage) -> tuple[Foreign, Parameters]:
+    """With transformers' own layers, whose parameters become views of the flat vector."""
+    tensors = None if base.bare else Tensors(base.name)
+    model = hosted.pretrained(shape.config, tensors) if tensors else hosted.drawn(shape.config, base.name, seed)
+    own, stored = dict(model.named_parameters()), model.get_input_embeddings().weight.dtype
+    ends = [x.weight for x in model.modules() if isinstance(x, nn.Embedding) or x is model.get_output_embeddings()]
+    tables = [key for key, x in own.items() if any(x is end for end in ends)]
+    exact = [key for key, x in own.items() if x.dtype != stored]
+    parameters = Parameters({key: tuple(x.shape) for key, x in own.items()}, storage, tables, exact=exact)
+    parameters.fill(lambda key: own[key].data)
+    for key, parameter in own.items():
+        leaf = parameters.leaf(key)
+        parameter.data, parameter.grad_dtype = leaf.data, torch.float32
+        parameter.requires_grad_().grad = leaf.grad
+    buffers = {key: x for key, x in model.state_dict(keep_vars=True).items() if not isinstance(x, nn.Parameter)}
+    for buffer in buffers.values():
+        buffer.data = buffer.data.to(storage.device, storage.dtype if buffer.dtype == stored else None)
+    parameters.untrained = lambda: buffers | (hosted.beside_the_text(tensors) if tensors else {})
+    model.config.dtype, layers = storage.dtype, list(hosted.blocks(model).values())
+    foreign = _tapped(model.to(storage.device), layers, shape, parameters.noise, parameters.weight_bytes, base.name)
+    return foreign, parameters
+
+
+def _tapped(model: Any, layers: list[Any], shape: Outline, noise: Tensor, weight_bytes: int, name: str) -> Foreign:
+    linear, text = model.get_output_embeddings(), model.config.get_text_config()
+    model.set_output_embeddings(_Tap(linear))
     steady = (getattr(text, "rope_parameters", None) or {}).get("original_max_position_embeddings") or shape.context
-    foreign = Foreign(
-        model.eval(),
-        Head(head.weight.data, head.bias),
-        adapters.noise,
-        sum(each.nbytes for each in weights),
-        steady,
-        layers,
-    )
-    return replace(foreign, head=_probed(foreign, tensors.name))
+    head = Head(linear.weight.data, gradient=linear.weight.grad)
+    if linear.bias is not None:
+        head = replace(head, bias=linear.bias.data, bias_gradient=linear.bias.grad)
+    foreign = Foreign(model.eval(), head, noise, weight_bytes, steady, layers)
+    return replace(foreign, head=_probed(foreign, name))
 
 
 @torch.no_grad()

@@ -66,6 +66,7 @@ def gemma4(config: Config) -> Architecture:
         gelu=True,
         sandwich=True,
         embedding_scale=config["hidden_size"] ** 0.5,
+        padding=0,
         logit_cap=config.get("final_logit_softcapping"),
         per_layer_width=config["hidden_size_per_layer_input"] or 0,
         per_layer_vocabulary=config["vocab_size_per_layer_input"] or 0,

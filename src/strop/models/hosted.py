@@ -49,6 +49,19 @@ def skeleton(config: Config, name: str) -> Any:
         return _builder(config, settings).from_config(settings, trust_remote_code=trusts_remote_code())
 
 
+def drawn(config: Config, name: str, seed: int) -> Any:
+    """The model with the random weights that transformers starts it from."""
+    with _loading(name), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        settings = _settings(config, name)
+        options = {"dtype": torch.float32, "trust_remote_code": trusts_remote_code()}
+        return _builder(config, settings).from_config(settings, **options)
+
+
+def beside_the_text(tensors: Tensors) -> dict[str, Tensor]:
+    return {key: tensors[key] for key in tensors.shapes if re.search(_BESIDE_THE_TEXT, key)}
+
+
 def pretrained(config: Config, tensors: Tensors) -> Any:
     """The model in the type that it was saved in, so that its weights stay mapped from their files until `move`."""
     dtype = tensors[max(tensors.shapes, key=lambda key: prod(tensors.shapes[key]))].dtype

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,15 +13,12 @@ from strop.kernels.adapter import Adapter
 from strop.kernels.fourbit import Packed
 from strop.kernels.frozen import Dense, FourBit, Frozen
 from strop.kernels.linear import margin_for
-from strop.kernels.loss import Head
-from strop.models import rope
 from strop.models.adapters import Adapters
+from strop.models.assembly import Assembly
 from strop.models.checkpoint import Tensors
-from strop.models.decoder import Decoder, Layer, Linear
-from strop.models.embeddings import Embeddings
+from strop.models.decoder import Decoder, Linear
 from strop.models.formats import pack
-from strop.models.mixers import Attention, DeltaNet, Rope
-from strop.models.shape import HEAD, Architecture, AttentionShape, DeltaShape, Joined
+from strop.models.shape import HEAD, Architecture, Joined
 
 
 @dataclass(frozen=True)
@@ -34,20 +31,12 @@ class Storage:
     fold: bool = False  # leave margins for the adapters
     embedding_on_host: bool = False
 
+    def for_checkpoint(self, tensors: Tensors) -> "Storage":
+        return replace(self, weights=format_to_pack(self.weights, tensors))
+
 
 def load(model: Architecture, tensors: Tensors, adapters: Adapters, storage: Storage) -> Decoder:
-    ends = checked_ends(model, tensors)
-    reader = _Reader(model, tensors, adapters, storage)
-    layers = tuple(reader.layer(index) for index in range(model.layers))
-    head = reader.tensor(ends[-1])
-    outer: dict[str, Any] = {
-        part: reader.table(key) if part == "table" else reader.part(part, key)
-        for part, (key, _) in model.outer_tensors().items()
-        if part not in ("embedding", "head")
-    }
-    final_norm, embedding = outer.pop("final_norm"), head if len(ends) == 1 else reader.table(ends[0])
-    embed = Embeddings(storage.device, embedding, model.embedding_scale, eps=model.eps, **outer)
-    return Decoder(embed, layers, final_norm, model.eps, Head(head, cap=model.logit_cap), reader.nbytes)
+    return _Reader(model, tensors, adapters, storage).decoder(checked_ends(model, tensors))
 
 
 def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
@@ -69,14 +58,10 @@ def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
     return ends
 
 
-@dataclass
-class _Reader:
-    model: Architecture
-    tensors: Tensors
-    adapters: Adapters
-    storage: Storage
-    nbytes: int = 0
-    ropes: dict[str, Rope] = field(default_factory=dict)
+class _Reader(Assembly):
+    def __init__(self, model: Architecture, tensors: Tensors, adapters: Adapters, storage: Storage) -> None:
+        super().__init__(model, storage.device)
+        self.tensors, self.adapters, self.storage = tensors, adapters, storage
 
     def tensor(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
         tensor = self.tensors[key].to(self.storage.device, dtype or self.storage.dtype)
@@ -86,33 +71,8 @@ class _Reader:
     def table(self, key: str) -> Tensor:
         return self.tensors[key].to(self.storage.dtype) if self.storage.embedding_on_host else self.tensor(key)
 
-    def part(self, part: str, key: str) -> Tensor:
-        if part.endswith("_norm") and self.model.norm_offset:
-            return self.tensor(key, torch.float32) + self.model.norm_offset  # 16 bits would round the sum
-        return self.tensor(key, torch.float32 if part in ("log_rate", "step_bias") else None)
-
-    def layer(self, index: int) -> Layer:
-        model, shape = self.model, self.model.blocks[index].mixer
-        parts: dict[str, Any] = {part: self.part(part, key) for part, (key, _) in model.tensors(index).items()}
-        own = {part: parts.pop(part) for part in shape.tensors("")}
-        if isinstance(shape, DeltaShape):
-            taps, rate = own.pop("taps")[:, 0].T.contiguous(), own.pop("log_rate").exp()
-            parts["mixer"] = DeltaNet(shape, model.eps, taps, rate, **own)
-        else:
-            if shape.value_norm:
-                own["v_norm"] = torch.ones_like(own["q_norm"])
-            lends = any(other.borrows == index for other in model.attentions)
-            parts |= {"mixer": Attention(shape, self.rope(shape), model.eps, lends, **own), "borrows": shape.borrows}
-        parts |= {part: self.linear(joined) for part, joined in model.linears(index).items()}
-        return Layer(model.eps, model.gelu, **parts)
-
-    def rope(self, shape: AttentionShape) -> Rope:
-        """One for all the layers that turn alike, so that a pass works out its angles once."""
-        frequencies, factor = rope.frequencies(shape.rope, shape.size)
-        return self.ropes.setdefault(f"{shape.rope} {shape.size}", Rope(frequencies.to(self.storage.device), factor))
-
     def linear(self, joined: Joined) -> Linear:
-        keys, adapter = [f"{name}.weight" for name in joined.outputs], self.adapters.of(joined)
+        keys, adapter = joined.keys, self.adapters.of(joined)
         packed = [part for key in keys if (part := self.tensors.packed(key, self.storage.device))]
         weight = frozen(
             packed if len(packed) == len(keys) else [self.tensors[key] for key in keys], adapter, self.storage

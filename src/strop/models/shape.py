@@ -23,6 +23,10 @@ class Joined:
     def size(self) -> int:
         return self.inputs * sum(self.outputs.values())
 
+    @property
+    def keys(self) -> list[str]:
+        return [f"{name}.weight" for name in self.outputs]
+
 
 def module_names(linears: Iterable[Joined]) -> list[str]:
     return [name for joined in linears for name in joined.outputs]
@@ -105,6 +109,7 @@ class Architecture:
     norm_offset: float = 0.0  # added to the stored weight of each part called a norm
     sandwich: bool = False  # updates are normed too, and a layer's output is scaled
     embedding_scale: float = 1.0
+    padding: int | None = None  # the token whose embedding transformers does not train
     logit_cap: float | None = None
     per_layer_width: int = 0  # of the embedding that each layer has to itself
     per_layer_vocabulary: int = 0
@@ -114,6 +119,11 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def noisy(self) -> bool:
+        """Whether a pass may draw random numbers of its own, as transformers' models do for their dropout."""
+        return self.lacking is not None
 
     @property
     def attentions(self) -> list[AttentionShape]:
@@ -163,6 +173,11 @@ class Architecture:
             named["projection"] = f"{self.prefix}per_layer_model_projection.weight", (all_layers, self.width)
             named["projection_norm"] = f"{self.prefix}per_layer_projection_norm.weight", (self.per_layer_width,)
         return named
+
+    def parts(self) -> dict[str, str]:
+        """The part that each tensor plays, by its key; linear layers aside."""
+        named = [self.outer_tensors(), *map(self.tensors, range(self.layers))]
+        return {key: part for each in named for part, (key, _) in each.items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that a checkpoint must hold."""

@@ -1,6 +1,6 @@
 """Checkpoints: folders that appear whole or not at all, and are checked before they are trusted.
 
-Each is a PEFT adapter with its tokenizer, and holds the optimiser's state beside it. Nothing in one is pickled.
+Each is an adapter or a model with its tokenizer, and holds the optimiser's state beside it. Nothing is pickled.
 """
 
 import hashlib
@@ -8,14 +8,13 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from strop.training.folder import ADAPTER, CHECKPOINTS, described_by, flush, write
+from strop.training.folder import CHECKPOINTS, copy_descriptions, flush, write
 
 OPTIMIZER, TALLY, CHECKSUMS = "optimizer.safetensors", "tally.json", "checksums.json"
-PARTS = (ADAPTER, OPTIMIZER, TALLY)
 log = logging.getLogger("strop")
 
 
@@ -44,16 +43,14 @@ def best_step(folder: Path, held_out: Mapping[str, float]) -> int | None:
     return min((s for s in saved_steps(folder) if str(s) in held_out), key=lambda s: held_out[str(s)], default=None)
 
 
-def store(folder: Path, step: int, parts: Mapping[str, bytes]) -> None:
+def store(folder: Path, step: int, parts: Mapping[str, str | Iterator[memoryview]]) -> None:
     draft = _scratch(folder)
     try:
         draft.mkdir(parents=True)
         for name, content in parts.items():
             write(draft / name, content)
-        write(draft / CHECKSUMS, {name: hashlib.sha256(content).hexdigest() for name, content in parts.items()})
-        for path in described_by(folder):
-            (copy := draft / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            write(copy, path.read_bytes())
+        write(draft / CHECKSUMS, {name: _digest(draft / name) for name in parts})
+        copy_descriptions(folder, draft)
         flush(draft)
         draft.rename(path_of(folder, step))
         flush(draft.parent)
@@ -68,17 +65,16 @@ def prune(folder: Path, keep: int, held_out: Mapping[str, float]) -> None:
     _scratch(folder)
 
 
-def newest(folder: Path) -> dict[str, bytes] | None:
-    """The parts of the newest whole checkpoint. Damaged ones after it are set aside."""
+def newest(folder: Path, weights: str) -> Path | None:
+    """The newest whole checkpoint. Damaged ones after it are set aside."""
     for step in reversed(saved_steps(folder)):
         path, name = path_of(folder, step), CHECKSUMS
         try:
-            checksums, parts = json.loads((path / name).read_bytes()), {}
-            for name in PARTS:
-                parts[name] = (path / name).read_bytes()
-                if hashlib.sha256(parts[name]).hexdigest() != checksums[name]:
+            checksums = json.loads((path / name).read_bytes())
+            for name in (weights, OPTIMIZER, TALLY):
+                if _digest(path / name) != checksums[name]:
                     raise ValueError
-            return parts
+            return path
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             aside = path.with_name(f"damaged-{path.name}")
             shutil.rmtree(aside, ignore_errors=True)
@@ -86,6 +82,11 @@ def newest(folder: Path) -> dict[str, bytes] | None:
             cure = "the checkpoint before it" if saved_steps(folder) else "the start, since no checkpoint is before it"
             log.warning(f"{path / name} is damaged. That checkpoint is now {aside.name}; going on from {cure}.")
     return None
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _scratch(folder: Path) -> Path:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import yaml
 
 from strop.job import Job
+from strop.job.job import ADAPTER_OPTIONS
 
 _TOWERS = r".*(vision|visual|audio).*"  # whose projections have the same short names as the text model's
 _BUILT_IN = (("template", "alpaca"), ("template", "model"))
@@ -36,10 +37,18 @@ def adapter_config(job: Job, base: str, targets: Sequence[str], multimodal: bool
     } | ({"exclude_modules": _TOWERS} if multimodal else {})
 
 
+def model_config(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """A base model's config, for weights of that type. It may be published, so it names no path."""
+    kept = {key: value for key, value in config.items() if key not in ("_name_or_path", "torch_dtype")}
+    return kept | {"dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[dtype]}
+
+
 def job_yaml(job: Job) -> str:
     """What `--config` reads back as the same job, from any working directory."""
     options, notes = {}, ""
-    for name, value in options_of(job).items():
+    for name, value in options_of(replace(job, lr=job.peak_rate)).items():
+        if job.method == "full" and name in ADAPTER_OPTIONS:
+            continue
         if name in ("data", "eval_data"):
             if not (isinstance(getattr(job, name), tuple) and all(isinstance(each, str) for each in value)):
                 notes += f"# {name} was given as rows from Python. To repeat the run, give it again.\n"

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,10 +14,12 @@ from strop.job import UserError
 FORMAT = 1
 RECORD, SUMMARY, METRICS, CHECKPOINTS = "run.json", "summary.json", "metrics.jsonl", "checkpoints"
 ADAPTER, ADAPTER_CONFIG, GENERATION = "adapter_model.safetensors", "adapter_config.json", "generation_config.json"
+MODEL, CONFIG, PROCESSORS = "model.safetensors", "config.json", "*processor_config.json"
 JOB, CARD = "job.yaml", "README.md"
+SAMPLES, DISTILL = "samples.jsonl", "distill"  # what self-distillation leaves before it trains
 _DESCRIPTIONS = (
-    *(ADAPTER_CONFIG, GENERATION, JOB, "tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
-    *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *(ADAPTER_CONFIG, CONFIG, PROCESSORS, GENERATION, JOB, "tokenizer.json", "tokenizer.model"),
+    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 _KEYS = {RECORD: {"id", "job", "model", "data"}, SUMMARY: {"steps", "loss", "eval_loss", "best"}}
 _LOCK = ".lock"
@@ -66,13 +69,18 @@ def _check(folder: Path, resume: bool) -> None:
         read(folder / RECORD)  # which refuses another program's file of that name
     else:
         for name in sorted(os.listdir(folder)):
-            if not (name.startswith(".") or name.endswith(".log") or name == "lost+found"):
+            if not (name.startswith(".") or name.endswith(".log") or name in ("lost+found", SAMPLES, DISTILL)):
                 raise UserError(f"{folder} holds {name}, and is no run. Give --out a new or empty folder.")
 
 
 def has_saved(folder: Path) -> bool:
     """Whether a run there got as far as saving. One that did not has nothing to lose, and may be started again."""
-    return (folder / RECORD).exists() and ((folder / ADAPTER).exists() or any(folder.glob(f"{CHECKPOINTS}/step-*")))
+    return (folder / RECORD).exists() and (weights_in(folder).exists() or any(folder.glob(f"{CHECKPOINTS}/step-*")))
+
+
+def weights_in(folder: Path) -> Path:
+    """The file of what a run or checkpoint trained: a whole model, or an adapter."""
+    return folder / (MODEL if (folder / CONFIG).exists() and not (folder / ADAPTER_CONFIG).exists() else ADAPTER)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -88,13 +96,19 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
-    """Put the file on the disk, in place of any before it, in one step."""
+def write(path: Path, content: bytes | str | dict[str, Any] | Path | Iterator[memoryview]) -> None:
+    """Put the file on the disk, in place of any before it, in one step. A path is that of a file to copy."""
     if isinstance(content, dict):
         content = json.dumps(content, indent=2) + "\n"
     draft = path.with_name(f".{path.name}.unfinished")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        if isinstance(content, Path):
+            shutil.copyfile(content, draft)
+        elif isinstance(content, Iterator):
+            with draft.open("wb") as file:
+                file.writelines(content)
+        else:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(draft)
         draft.replace(path)
     finally:
@@ -102,8 +116,14 @@ def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
 
 
 def described_by(folder: Path) -> list[Path]:
-    """The files beside an adapter that say how to use it."""
+    """The files beside the weights that say how to use them."""
     return [path for pattern in _DESCRIPTIONS for path in sorted(folder.glob(pattern))]
+
+
+def copy_descriptions(source: Path, target: Path) -> None:
+    for path in described_by(source):
+        (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
+        write(copy, path)
 
 
 def flush(path: Path) -> None:

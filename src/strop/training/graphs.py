@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from strop.kernels.attention import Layout, attend
-from strop.models.decoder import Decoder
-from strop.models.mixers import Attention
 from strop.models.recompute import backward
+from strop.models.shape import Architecture
+from strop.training.trainee import Model
 
 _Pair = tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]
 
@@ -22,10 +22,10 @@ class Graphs:
     others fit in its memory.
     """
 
-    def __init__(self, model: Decoder, most_tokens: int) -> None:
-        self.model = model
+    def __init__(self, model: Model, shape: Architecture, most_tokens: int) -> None:
+        self.model, self.shape = model, shape
         embedded = model.embed(torch.zeros(most_tokens, dtype=torch.int64))
-        self.hidden = torch.zeros_like(embedded[0])
+        self.hidden = model.head.weight.new_zeros(most_tokens, shape.width)
         self.inputs = [*(self.hidden.new_zeros(most_tokens, dtype=torch.int32) for _ in range(2)), *embedded]
         self.pool = torch.cuda.graph_pool_handle()
         self.pairs: dict[tuple[int, str], _Pair] = {}
@@ -48,7 +48,7 @@ class Graphs:
                 if kernel == "cudnn":
                     self._plan_attention(layout)
                 with self._recording(there):
-                    output = self.model(embedded, layout)
+                    output = self.model(embedded, layout, 0, False)
                     hidden.copy_(output.data)
                 with self._recording(back):
                     backward([output], [hidden])
@@ -57,7 +57,7 @@ class Graphs:
 
     def _plan_attention(self, layout: Layout) -> None:
         """Let cuDNN set itself up, which a graph cannot record."""
-        shape = next(layer.mixer.shape for layer in self.model.layers[::-1] if isinstance(layer.mixer, Attention))
+        shape = self.shape.attentions[-1]
         counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
         q, k, v = (self.hidden.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
         out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)

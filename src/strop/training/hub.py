@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from strop.job import RunError, UserError
 from strop.job.source import forget, read_json
-from strop.training.checkpoints import CHECKSUMS, PARTS, TALLY, best_step, path_of, saved_steps
+from strop.training.checkpoints import CHECKSUMS, OPTIMIZER, TALLY, best_step, path_of, saved_steps
 from strop.training.description import as_yaml
 from strop.training.folder import (
     ADAPTER,
@@ -25,6 +25,7 @@ from strop.training.folder import (
     SUMMARY,
     described_by,
     read,
+    weights_in,
     write,
 )
 
@@ -117,16 +118,18 @@ def _stage(folder: Path, into: Path) -> None:
         steps = [best["step"]] if (best := summary["best"]) and best["step"] != summary["steps"] else []
     elif steps:
         steps += [best_step(folder, read_json(path_of(folder, steps[0]) / TALLY)["held_out"]) or steps[0]]
-    config = read_json(folder / ADAPTER_CONFIG)
-    if os.path.isabs(config["base_model_name_or_path"] or ""):
-        config["base_model_name_or_path"] = None
-    rewritten = {
-        ADAPTER_CONFIG: json.dumps(config, indent=2),
-        JOB: as_yaml({"model": config["base_model_name_or_path"]} | options),
-    }
-    paths = [*described_by(folder), *(folder / name for name in (ADAPTER, RECORD, METRICS, SUMMARY, CARD))]
+    rewritten, weights = {JOB: as_yaml(options)}, weights_in(folder).name
+    if weights == ADAPTER:
+        config = read_json(folder / ADAPTER_CONFIG)
+        if os.path.isabs(config["base_model_name_or_path"] or ""):
+            config["base_model_name_or_path"] = None
+        rewritten = {
+            ADAPTER_CONFIG: json.dumps(config, indent=2),
+            JOB: as_yaml({"model": config["base_model_name_or_path"]} | options),
+        }
+    paths = [*described_by(folder), *(folder / name for name in (weights, RECORD, METRICS, SUMMARY, CARD))]
     for checkpoint in (path_of(folder, step) for step in set(steps)):
-        paths += [*described_by(checkpoint), *(checkpoint / name for name in (*PARTS, CHECKSUMS))]
+        paths += [*described_by(checkpoint), *(checkpoint / name for name in (weights, OPTIMIZER, TALLY, CHECKSUMS))]
     for path in filter(Path.exists, paths):
         (copy := into / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         if path.name in rewritten:

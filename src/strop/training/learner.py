@@ -1,13 +1,14 @@
-"""A model on its card, with its adapters and optimiser: takes steps and measures loss."""
+"""A model on its card, with what is trained and its optimiser: takes steps and measures loss."""
 
 import gc
 import logging
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -17,19 +18,19 @@ from strop.corpus.document import Document
 from strop.corpus.packing import share_out
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import OutOfMemory
+from strop.kernels.adamw import AdamW
 from strop.kernels.dropout import noise_for
-from strop.kernels.launch import wake
+from strop.kernels.launch import form, wake
 from strop.models import rope
-from strop.models.adapters import Adapters
-from strop.models.checkpoint import Checkpoint, Tensors
+from strop.models.checkpoint import Checkpoint
 from strop.models.decoder import Decoder
 from strop.models.families import architecture
-from strop.models.loading import Storage, format_to_pack, load
-from strop.models.shape import Architecture
-from strop.training import planner
-from strop.training.adamw import AdamW
+from strop.models.loading import Storage
+from strop.models.parameters import Parameters
+from strop.training import planner, trainee
 from strop.training.card import DTYPES, confine, this_card
-from strop.training.passes import Model, Passes
+from strop.training.passes import Passes
+from strop.training.route import Route
 
 T = TypeVar("T")
 log = logging.getLogger("strop")
@@ -53,6 +54,7 @@ class Learner:
         """
         self.card = this_card()
         self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype))  # type: ignore[arg-type]
+        trainee.check_method(job, checkpoint)
         self.architecture = model = architecture(checkpoint.config, checkpoint.name)
         if job.seq_len > (
             steady := min(map(rope.steady_until, (each.rope for each in model.attentions)), default=math.inf)
@@ -64,40 +66,35 @@ class Learner:
         self._routes = planner.routes(
             replace(job, weights=checkpoint.held_as(job.weights)), plan, model, self.card, self._most_tokens
         )
-        tensors, route, device = Tensors(checkpoint.name), self._routes[0], self.card.device
+        route, device = self.route, self.card.device
 
         confine(device, plan.memory_bytes)
         if not route.eager:
             wake()
-        storage = Storage(
-            format_to_pack(job.weights, tensors),
-            DTYPES[job.dtype],
-            device,
-            not route.eager and self.card.modern,
-            route.offload != "none",
-        )
-        try:
-            self.adapters = Adapters.fresh(job, list(model.all_linears()), device)
-            self.model: Model = _loader(model)(model, tensors, self.adapters, storage)
-            self._optimizer = AdamW(self.adapters.values, job.betas, job.weight_decay)
-        except torch.OutOfMemoryError:
-            raise OutOfMemory(f"The weights do not fit on the {self.card.name}. Try --weights nf4.") from None
+        fold = not route.eager and self.card.modern
+        storage = Storage(job.weights, DTYPES[job.dtype], device, fold, route.offload != "none")
+        with self._fitting():
+            self.model, self.trained = trainee.load(job, checkpoint, model, storage)
         self._passes: Passes | None = None
         self.steps = 0
         self._loss_scale = _FP16_SCALE if job.dtype == "fp16" else 1.0
 
     @property
+    def route(self) -> Route:
+        return self._routes[0]
+
+    @property
     def plan(self) -> Plan:
         """The plan in force, every part pinned."""
-        return self._routes[0].plan(self._memory)
+        return self.route.plan(self._memory)
 
     def warm_up(self) -> None:
-        """Compile now what the first step would."""
-        self._within_memory(lambda passes: None)
+        """Do now what the first step would: make the optimiser's state, and compile."""
+        self._within_memory(lambda passes: None, learn=True)
 
     def gradient(self, documents: Sequence[Document]) -> Score:
-        """Leave the gradient of the documents' mean loss in `adapters.gradients`, times any fp16 loss scale."""
-        return self._within_memory(lambda passes: self._score(passes, documents, learn=True))
+        """Leave the gradient of the documents' mean loss in `trained.gradients`, times any fp16 loss scale."""
+        return self._within_memory(lambda passes: self._score(passes, documents, learn=True), learn=True)
 
     def step(self, documents: Sequence[Document], rate: float) -> Score:
         """One optimiser step. A loss or gradient that is not finite raises RunError and changes nothing."""
@@ -113,40 +110,61 @@ class Learner:
                 f"It was not applied. Try {cure}."
             )
         factor = (min(self.job.clip / (norm + 1e-6), 1.0) if self.job.clip else 1.0) / self._loss_scale
-        if factor != 1:
-            self.adapters.gradients.mul_(factor)
         self.steps += 1
-        self._optimizer.update(self.adapters.gradients, self.steps, rate)
+        with form(self.route.form):
+            self._optimizer.update(self.trained.gradients, factor, self.steps, rate)
+            if isinstance(self.trained, Parameters):
+                self.trained.stepped()
         if self.job.dtype == "fp16" and self.steps % _FP16_GROWTH_STEPS == 0:
             self._loss_scale *= 2
         return score
 
     def evaluate(self, documents: Sequence[Document]) -> Score:
-        return self._within_memory(lambda passes: self._score(passes, documents, learn=False))
+        return self._within_memory(lambda passes: self._score(passes, documents, learn=False), learn=False)
 
     def state(self) -> dict[str, Tensor]:
         """Views of everything that steps change, under names that no plan affects. The adapter has PEFT's keys."""
-        state = self.adapters.named()
-        for name in ("mean", "square"):
-            state |= {f"{name}.{key}": x for key, x in self.adapters.named(getattr(self._optimizer, name)).items()}
+        state = self.trained.named()
+        for name, moment in self._optimizer.moments.items():
+            state |= {f"{name}.{key}": x for key, x in self.trained.named(moment).items()}
+        for name, scales in self._optimizer.scales.items():
+            state |= {f"{name}.{key}": x for key, x in self.trained.named_blocks(scales).items()}
         return state | {"steps": torch.tensor(self.steps), "loss_scale": torch.tensor(self._loss_scale)}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
+    def restore(self, read: Callable[[str], Tensor]) -> None:
+        """Take on a state, given by key."""
         for key, view in self.state().items():
-            view.copy_(state[key])
-        self.steps, self._loss_scale = int(state["steps"]), float(state["loss_scale"])
+            view.copy_(read(key))
+        self.steps, self._loss_scale = int(read("steps")), float(read("loss_scale"))
+        if isinstance(self.trained, Parameters):
+            self.trained.restored()
+
+    @cached_property
+    def _optimizer(self) -> AdamW:
+        job, trained = self.job, self.trained
+        with self._fitting():
+            in_bytes = job.optimizer == "adamw8bit"
+            return AdamW(trained.values, trained.copy, trained.decayed, job.betas, job.weight_decay, in_bytes)
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            cure = "--weights nf4" if self.job.method == "lora" else "--optimizer adamw8bit, or --method lora"
+            raise OutOfMemory(f"The weights do not fit on the {self.card.name}. Try {cure}.") from None
 
     def _score(self, passes: Passes, documents: Sequence[Document], learn: bool) -> Score:
         supervised = sum(int(document.learned[1:].sum()) for document in documents)
         if max(map(len, documents)) > passes.most_tokens or not supervised:
             raise ValueError("each document must fit a pass, and one must have a learned token")
-        gradients, sums = self.adapters.gradients, []
+        gradients, sums = self.trained.gradients, []
         if learn:
             gradients.zero_()
         for index, some in enumerate(share_out(documents, passes.most_tokens)):
-            if self.job.dropout or self.architecture.lacking:  # transformers' models may have dropout of their own
+            if self.job.dropout or self.architecture.noisy:
                 key = zlib.crc32(f"{self.job.seed} {self.steps} {index}".encode())
-                self.adapters.noise.copy_(noise_for(key, self.job.dropout * learn), non_blocking=True)
+                self.trained.noise.copy_(noise_for(key, self.job.dropout, learn), non_blocking=True)
             sums.append(passes(some, self._loss_scale / supervised if learn else None))
         # The one place in a step where the host waits for the card.
         loss, right, norm = torch.cat([torch.stack(sums).sum(0), _norm(gradients)[None]]).tolist()
@@ -155,13 +173,15 @@ class Learner:
             loss / supervised, right / supervised, tokens, supervised, norm / self._loss_scale if learn else None
         )
 
-    def _within_memory(self, work: Callable[[Passes], T]) -> T:
+    def _within_memory(self, work: Callable[[Passes], T], learn: bool) -> T:
         """Do `work`, and if memory runs out, do it again on the next leaner route."""
+        # Only a step needs the optimiser's state, which no route makes smaller.
+        update = partial(self._optimizer.update, self.trained.gradients, 1.0, 1, 0.0) if learn else lambda: None
         while True:
             try:
                 if self._passes is None:
-                    self._passes = Passes(self.model, self._routes[0], self._most_tokens)
-                    self._passes.warm_up()
+                    self._passes = Passes(self.model, self.architecture, self.route, self._most_tokens)
+                    self._passes.warm_up(update)
                 return work(self._passes)
             except RuntimeError as error:
                 # Graphs, cuBLAS and Triton take memory outside PyTorch's allocator, and have errors of their own.
@@ -178,7 +198,7 @@ class Learner:
                     "Try --weights nf4, a shorter --seq-len, or fewer pinned plan options."
                 )
             self._routes.pop(0)
-            route = self._routes[0]
+            route = self.route
             if route.offload != "none" and isinstance(self.model, Decoder):
                 self.model = replace(self.model, embed=self.model.embed.on_host(self.model.head.weight))
             log.warning(
@@ -190,7 +210,3 @@ class Learner:
 def _norm(flat: Tensor) -> Tensor:
     # A CPU sums millions of squares in one fp32 running total, which falls short; in parts, it does not.
     return flat.norm() if flat.is_cuda else torch.stack([part.norm() for part in flat.split(2**14)]).norm()
-
-
-def _loader(model: Architecture) -> Callable[..., Model]:
-    return import_module("strop.models.foreign").load if model.lacking else load

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from strop.corpus.order import step_examples
 from strop.corpus.prepare import Prepared
 from strop.corpus.store import Examples
-from strop.job import RunError
+from strop.job import RunError, UserError
 from strop.job.errors import OutOfMemory
 from strop.training.card import peak_bytes
 from strop.training.checkpoints import Tally
@@ -71,7 +71,7 @@ def fit(
                     save()
                 if signals:
                     break
-        except OutOfMemory:  # the steps so far are sound, and another plan or card can go on from them
+        except (OutOfMemory, UserError):  # the steps so far are sound, and can be gone on from
             save()
             raise
         saver.wait()

@@ -3,11 +3,11 @@
 from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.strips import MOST_SCORES
-from strop.models.adapters import trainable_parameters
 from strop.models.decoder import SLICE_TOKENS
 from strop.models.shape import Architecture, Block, DeltaShape
 from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
+from strop.training.trainee import trainable
 
 _BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25}
 
@@ -15,13 +15,6 @@ _BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25}
 def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> dict[str, int]:
     """Bytes by part, when a pass holds at most `most_tokens`."""
     size, tokens = DTYPES[job.dtype].itemsize, min(route.capacity, most_tokens)
-    linears = list(model.all_linears())
-    matrices = [joined.size for joined in linears]
-    weights = (model.parameters - sum(matrices) - model.looked_up * (route.offload != "none")) * size
-    if job.weights == "bf16":
-        weights += int(sum(matrices) * size * 1.03)  # with their margins
-    else:
-        weights += int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * (14 if route.eager else size)
 
     # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
     at_once = min(SLICE_TOKENS / tokens, 1) if route.offload == "all" else 1  # the share of the tokens in an MLP
@@ -32,11 +25,22 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     wide = any(attention.size > LARGEST_HEAD for attention in model.attentions)
     return {
         "context": CONTEXT_BYTES,
-        "weights": weights,
-        "adapters": 16 * trainable_parameters(job, linears),  # fp32 values, gradients and Adam's two moments
+        "weights": _weights(job, model, route, size),
+        # fp32 values and gradients, and Adam's two moments
+        "trained": int(trainable(job, model) * (16 if job.optimizer == "adamw" else 10.03)),
         "activations": int((kept + working) * tokens * size * 1.05) + wide * 8 * min(MOST_SCORES, 8 * tokens**2),
         "logits": min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager),
     }
+
+
+def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:
+    if job.method == "full":  # in fp32 the model reads the trained values themselves
+        return model.parameters * size * (size < 4)
+    matrices = [joined.size for joined in model.all_linears()]
+    others = (model.parameters - sum(matrices) - model.looked_up * (route.offload != "none")) * size
+    if job.weights == "bf16":
+        return others + int(sum(matrices) * size * 1.03)  # with their margins
+    return others + int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * (14 if route.eager else size)
 
 
 def _kept(job: Job, model: Architecture, block: Block, route: Route, at_once: float) -> float:

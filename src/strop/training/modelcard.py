@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from strop.models.checkpoint import Checkpoint
 from strop.training.description import as_yaml
 
 _RESULTS = {
@@ -15,22 +16,27 @@ _RESULTS = {
     "tokens_per_second": ("Tokens a second", ",.0f"),
     "device": ("Device", ""),
 }
+_USAGE = "Use the tokenizer and any chat template that are in it, and stop at\nthe tokens in `generation_config.json`."
 
 
-def model_card(base: str, options: Mapping[str, Any], summary: Mapping[str, Any] | None) -> str:
-    on_hub = not os.path.isabs(base)
-    header = {"base_model": base if on_hub else None, "library_name": "peft", "pipeline_tag": "text-generation"}
-    results = "Training has not finished. The adapter is that of the newest checkpoint."
+def model_card(base: Checkpoint, options: Mapping[str, Any], summary: Mapping[str, Any] | None) -> str:
+    name = None if base.bare or os.path.isabs(base.name) else base.name
+    shown, method = f"`{name}`" if name else "a local model", options["method"]
+    if method == "lora":
+        title, library = f"A LoRA adapter for {shown}", "peft"
+    else:
+        title, library = "A model trained from scratch" if base.bare else f"A full fine-tune of {shown}", "transformers"
+    header = {"base_model": name, "library_name": library, "pipeline_tag": "text-generation", "tags": [method, "strop"]}
+    results = "Training has not finished. The weights are those of the newest checkpoint."
     if summary:
         rows = [f"| {name} | {summary[key]:{form}} |" for key, (name, form) in _RESULTS.items() if summary[key]]
         results = "\n".join(["| | |", "|---|---|", *rows])
     return f"""---
-{as_yaml(header | {"tags": ["lora", "strop"]})}---
+{as_yaml(header)}---
 
-# A LoRA adapter for {f"`{base}`" if on_hub else "a local model"}
+# {title}
 
-Trained with strop. PEFT loads this folder as it stands. Use the tokenizer and chat template that are in it, and stop at
-the tokens in `generation_config.json`.
+Trained with strop. `{library}` loads this folder as it stands. {_USAGE}
 
 ## Results
 

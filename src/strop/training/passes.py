@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,55 +12,42 @@ from strop.corpus.document import Document
 from strop.corpus.packing import Stream, join
 from strop.kernels.attention import Layout
 from strop.kernels.launch import compiling, form
-from strop.kernels.loss import Head, head_loss
-from strop.models.decoder import Decoder
+from strop.kernels.loss import head_loss
 from strop.models.recompute import backward
+from strop.models.shape import Architecture
 from strop.training.graphs import Graphs, on_capture_stream
 from strop.training.route import Route
-
-
-class Model(Protocol):
-    """The native decoder, or a model run through transformers."""
-
-    @property
-    def embed(self) -> Callable[[Tensor], list[Tensor]]: ...
-
-    @property
-    def head(self) -> Head: ...
-
-    @property
-    def weight_bytes(self) -> int: ...
-
-    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool, /) -> Tensor: ...
+from strop.training.trainee import Model
 
 
 class Passes:
-    def __init__(self, model: Model, route: Route, most_tokens: int) -> None:
-        self.model, self.route = model, route
+    def __init__(self, model: Model, shape: Architecture, route: Route, most_tokens: int) -> None:
+        self.model, self.shape, self.route = model, shape, route
         self.most_tokens = min(route.capacity, most_tokens)
         self.graphs: Graphs | None = None
 
-    def warm_up(self) -> None:
-        """Compile every kernel at once, and capture the largest graph. Leaves garbage in the gradients."""
+    def warm_up(self, also: Callable[[], None]) -> None:
+        """Compile all kernels at once, `also`'s too, and capture the largest graph. Leaves garbage in the gradients."""
         # transformers' code may branch on values, which are garbage while compiling.
-        if self.route.eager or not isinstance(self.model, Decoder):
+        if self.route.eager or self.shape.lacking:
             return
         with compiling(), on_capture_stream() if self.route.graphs else nullcontext():
             # On the capture stream, since cuBLAS sets up each stream on first use, which a graph cannot record.
             self._run(_blank([2, 3]), 1.0)
+            also()
         torch.cuda.empty_cache()
         if self.route.graphs:
             with form("triton"):
-                self.graphs = Graphs(self.model, self.most_tokens)
+                self.graphs = Graphs(self.model, self.shape, self.most_tokens)
 
     def __call__(self, documents: Sequence[Document], factor: float | None) -> Tensor:
         """The pass's summed loss and right guesses. Given `factor`, adds that multiple of the loss's gradient."""
-        with form("plain" if self.route.eager else "triton"):
+        with form(self.route.form):
             return self._run(documents, factor)
 
     def _run(self, documents: Sequence[Document], factor: float | None) -> Tensor:
         lengths = [len(document) for document in documents]
-        stream = join(documents, self._size(lengths))
+        stream = join(documents, self.route.size(lengths, self.most_tokens))
         with torch.set_grad_enabled(factor is not None):
             hidden, go_back = self._forward(stream)
         positions, targets = self._send(stream.supervised)
@@ -82,14 +68,6 @@ class Passes:
             return self.graphs.forward(embedded, layout)
         output = self.model(embedded, layout, self.route.recomputed, self.route.offload == "all")
         return output.data, partial(backward, [output], [output.data])
-
-    def _size(self, lengths: Sequence[int]) -> int:
-        """How many tokens the pass is filled up to: graphs come in a few sizes."""
-        tokens = sum(lengths)
-        if not self.route.graphs or self.route.kernel(lengths) == "cudnn":
-            return tokens
-        grain = 128 if tokens <= 2048 else 256
-        return min(-(-tokens // grain) * grain, self.most_tokens)
 
     def _staged(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

@@ -53,8 +53,9 @@ def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: in
 
     if fits():
         return ["no plan option pinned"]
-    packing = [{"weights": "nf4"}] * (job.weights == "bf16")
+    packing = [{"method": "lora"}] if job.method == "full" else [{"weights": "nf4"}] * (job.weights == "bf16")
     kinds: list[list[dict[str, Any]]] = [
+        [{"optimizer": "adamw8bit"}],
         [{"seq_len": job.seq_len >> n} for n in range(1, 20) if job.seq_len >> n >= 128],
         [{"rank": job.rank >> n} for n in range(1, 12) if job.rank >> n >= 4],
     ]
@@ -67,6 +68,8 @@ def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: in
 def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
     if model.lacking and (plan.offload not in (None, "none") or plan.attention not in (None, "plain")):
         raise UserError("--offload and --attention are for strop's own decoder, which this model does not run on.")
+    if job.method == "full" and plan.offload == "embeddings":
+        raise UserError("--method full trains the embeddings, so they stay on the card. Use --offload none or all.")
     eager, attention = _kernels(job, plan, card)
     attention = "plain" if model.lacking else attention
     capturable = attention != "plain" and all(
@@ -88,8 +91,9 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
         yield route(-(-step_rows // passes), 0, "none")  # as many passes, more evenly filled
     yield route(1, 0, "none")
     apart = bool(card.capability) and not card.unified and not model.lacking
+    offload = "embeddings" if apart and model.looked_up and job.method == "lora" else "none"
     for eighths in range(9):  # looking tokens up on the host costs less than recomputing a layer
-        yield route(1, -(-model.layers * eighths // 8), "embeddings" if apart and model.looked_up else "none")
+        yield route(1, -(-model.layers * eighths // 8), offload)
     if apart:
         yield route(1, model.layers, "all")
 

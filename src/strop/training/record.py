@@ -9,6 +9,7 @@ from typing import Any
 
 from strop.corpus.cache import file_digest
 from strop.job import Job, UserError
+from strop.job.job import ADAPTER_OPTIONS
 from strop.job.settings import flag
 from strop.models.checkpoint import Checkpoint, Tensors, open_safetensors
 from strop.training.description import options_of
@@ -21,7 +22,9 @@ _LEFT_OUT = ("model", "data", "eval_data", "template", "tokenizer", "columns", "
 def record(job: Job, targets: Sequence[str], base: Checkpoint, data: str) -> dict[str, Any]:
     """`data` is the fingerprint of the prepared data."""
     options = {name: value for name, value in options_of(job).items() if name not in _LEFT_OUT}
-    options |= {"alpha": job.lora_alpha, "targets": list(targets), "epochs": None if job.steps else job.epochs or 1.0}
+    options |= {"alpha": job.lora_alpha, "targets": list(targets), "lr": job.peak_rate}
+    options |= {"epochs": None if job.steps else job.epochs or 1.0}
+    options = {name: value for name, value in options.items() if job.method == "lora" or name not in ADAPTER_OPTIONS}
     return {"format": FORMAT, "id": secrets.token_hex(4), "job": options, "model": _digest(base), "data": data}
 
 
@@ -49,7 +52,7 @@ def _shown(value: Any) -> str:
 def _digest(base: Checkpoint) -> str:
     """Of the config and the first row of every tensor: that tells fine-tunes apart, without reading gigabytes."""
     rows = {}
-    for path in set(Tensors(base.name).paths.values()):
+    for path in () if base.bare else set(Tensors(base.name).paths.values()):
         with open_safetensors(path) as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 if (tensor := file.get_slice(key)).get_shape():

@@ -1,7 +1,8 @@
 """A plan with nothing left open, in the terms that the step works in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from strop.job import Plan
 
@@ -21,6 +22,10 @@ class Route:
         return self.rows * self.seq_len
 
     @property
+    def form(self) -> Literal["plain", "triton"]:
+        return "plain" if self.eager else "triton"
+
+    @property
     def graphs(self) -> bool:
         # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
         return self.capturable and not self.recomputed
@@ -34,6 +39,14 @@ class Route:
         """Attention's, for a pass of such documents."""
         # cuDNN builds a plan for each shape, so it gets only those that come again and again.
         return "triton" if self.attention == "cudnn" and set(lengths) != {self.seq_len} else self.attention
+
+    def size(self, lengths: Sequence[int], most_tokens: int) -> int:
+        """How many tokens a pass is filled up to: graphs come in a few sizes."""
+        tokens = sum(lengths)
+        if not self.graphs or self.kernel(lengths) == "cudnn":
+            return tokens
+        grain = 128 if tokens <= 2048 else 256
+        return min(-(-tokens // grain) * grain, self.capacity, most_tokens)
 
     def plan(self, memory: str | None) -> Plan:
         """The plan that pins this route."""

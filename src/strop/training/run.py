@@ -13,23 +13,28 @@ from strop.corpus.order import most_step_tokens, step_count
 from strop.corpus.prepare import Prepared
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import Interrupted
-from strop.job.settings import as_flags
-from strop.models.adapters import short_names, targeted
+from strop.job.job import ADAPTER_OPTIONS
+from strop.job.settings import as_flags, flag
+from strop.job.source import fetch
+from strop.models.adapters import Adapters, short_names, targeted
 from strop.models.checkpoint import Checkpoint, find
 from strop.models.families import architecture
 from strop.models.shape import Architecture
 from strop.training import checkpoints, start
 from strop.training.card import peak_bytes, this_card
 from strop.training.checkpoints import Tally
-from strop.training.description import adapter_config, job_yaml, target_modules
+from strop.training.description import adapter_config, job_yaml, model_config, target_modules
 from strop.training.folder import (
     ADAPTER_CONFIG,
     CARD,
+    CONFIG,
     FORMAT,
     GENERATION,
     JOB,
+    PROCESSORS,
     RECORD,
     SUMMARY,
+    copy_descriptions,
     described_by,
     has_saved,
     read,
@@ -44,6 +49,7 @@ from strop.training.record import record, require_same
 from strop.training.saving import Saver, restore, unsaved
 from strop.training.stopwatch import Stopwatch
 from strop.training.trackers import tracking
+from strop.training.trainee import check_method
 
 log = logging.getLogger("strop")
 
@@ -52,12 +58,17 @@ def run(
     job: Job, plan: Plan, prepared: Callable[[], Prepared], folder: Path, watch: Stopwatch, asked: Collection[str]
 ) -> dict[str, Any]:
     """Start the run in `folder`, or go on with it, and return its summary. `prepared` waits for the data."""
-    base, was = find(job.model), read(folder / RECORD) if has_saved(folder) else None
+    base, was = find(job.model, bare=job.method == "full"), read(folder / RECORD) if has_saved(folder) else None
     model = architecture(base.config, base.name)
-    linears = list(model.all_linears())
+    check_method(job, base)
+    linears, targets = list(model.all_linears()), []
     if base.adapter:
         job = start.adopted(job, base.adapter, linears, asked)
-    targets = target_modules(targeted(job.targets, linears), targeted(["all"], linears))
+    if job.method == "lora":
+        targets = target_modules(targeted(job.targets, linears), targeted(["all"], linears))
+    elif idle := [flag(name) for name in ADAPTER_OPTIONS if getattr(job, name) != getattr(Job, name)]:
+        log.warning(f"--method full trains no adapters, so it has no use for {' or '.join(idle)}.")
+        job = replace(job, **{name: getattr(Job, name) for name in ADAPTER_OPTIONS})
     dtype = this_card().arithmetic(was["job"]["dtype"] if was and job.dtype == "auto" else job.dtype)
     job = replace(job, dtype=dtype)  # type: ignore[arg-type]
     watch.lap("imports")
@@ -74,8 +85,8 @@ def run(
         say(f"{folder} has already finished")
     else:
         learner = Learner(job, plan, base, most_tokens)
-        if base.adapter:
-            learner.adapters.load(start.tensors(base.adapter), job.model)
+        if base.adapter and isinstance(learner.trained, Adapters):
+            learner.trained.load(start.tensors(base.adapter), job.model)
         facts = was or record(job, targets, base, data.fingerprint)
         try:
             _train(learner, base, data, steps, facts, folder, pusher, watch)
@@ -127,7 +138,7 @@ def _train(
         saver.finish(tally)
         watch.lap("saving")
         summary = _summary(learner, tally, folder)
-        write(folder / CARD, model_card(base.name, facts["job"], summary))
+        write(folder / CARD, model_card(base, facts["job"], summary))
         write(folder / SUMMARY, summary)  # last, since it marks the run as finished
 
 
@@ -152,14 +163,20 @@ def _longest_document(job: Job, model: Architecture, data: Prepared) -> int:
 
 
 def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
-    job, adapted = learner.job, learner.adapters.by_projection
-    trainable, frozen = len(learner.adapters.values), learner.architecture.parameters
-    lacking, held = learner.architecture.lacking, base.held_as(job.weights)
+    job, trained, model = learner.job, learner.trained, learner.architecture
+    lacking, held = model.lacking, base.held_as(job.weights)
     way = f"through transformers, since strop's own decoder lacks {lacking}" if lacking else "on strop's own decoder"
+    origin = ", from random weights" if base.bare else f", from the adapter {job.model}" * bool(base.adapter)
+    what = [f"trainable: all {trained.count:,} parameters"]
+    if isinstance(trained, Adapters):
+        adapted, total = trained.by_projection, model.parameters + trained.count
+        what = [
+            f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
+            f"trainable: {trained.count:,} of {total:,} parameters ({trained.count / total:.2%})",
+        ]
     return [
-        f"model: {base.name}, {way}" + f", from the adapter {job.model}" * bool(base.adapter),
-        f"adapted: {len(adapted)} modules ({', '.join(short_names(adapted))}), rank {job.rank}",
-        f"trainable: {trainable:,} of {frozen + trainable:,} parameters ({trainable / (frozen + trainable):.2%})",
+        f"model: {base.name}, {way}{origin}",
+        *what,
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if held == 'bf16' else held}",
         f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {as_flags(asdict(learner.plan))}",
     ]
@@ -170,15 +187,18 @@ def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any],
         for path in [*described_by(folder), folder / SUMMARY]:  # of a try that got nowhere
             path.unlink(missing_ok=True)
         write(folder / RECORD, facts)
-    for path in described_by(data.tokenizer) if data.tokenizer else ():
-        (copy := folder / path.relative_to(data.tokenizer or "")).parent.mkdir(exist_ok=True)
-        write(copy, path.read_bytes())
-    write(
-        folder / ADAPTER_CONFIG, adapter_config(job, base.name, facts["job"]["targets"], "text_config" in base.config)
-    )
-    write(folder / GENERATION, {"eos_token_id": list(data.stop_ids)})
+    if data.tokenizer:
+        copy_descriptions(data.tokenizer, folder)
+    if job.method == "lora":
+        targets = facts["job"]["targets"]
+        write(folder / ADAPTER_CONFIG, adapter_config(job, base.name, targets, "text_config" in base.config))
+    else:
+        write(folder / CONFIG, model_config(base.config, job.dtype))
+        for path in () if base.bare else fetch(base.name, [PROCESSORS]).glob(PROCESSORS):
+            write(folder / path.name, path)
+    write(folder / GENERATION, {"eos_token_id": list(data.stop_ids) or None})
     write(folder / JOB, job_yaml(job))
-    write(folder / CARD, model_card(base.name, facts["job"], None))
+    write(folder / CARD, model_card(base, facts["job"], None))
 
 
 def _summary(learner: Learner, tally: Tally, folder: Path) -> dict[str, Any]:

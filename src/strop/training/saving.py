@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,26 +11,31 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 from torch import Tensor
 
 from strop.job import RunError
+from strop.models.checkpoint import open_safetensors
+from strop.models.writing import serialised
 from strop.training import checkpoints
 from strop.training.checkpoints import OPTIMIZER, TALLY, Tally
-from strop.training.folder import ADAPTER, METRICS, flush, write
+from strop.training.folder import METRICS, flush, write
 from strop.training.hub import Pusher
 from strop.training.learner import Learner
 
 USUAL_SECONDS = 600
+_MOST_COPIED_BYTES = 4 * 2**30
 log = logging.getLogger("strop")
 
 
 def restore(learner: Learner, folder: Path) -> Tally:
     """Bring `learner` to the run's newest whole checkpoint, if it has one."""
-    if (parts := checkpoints.newest(folder)) is None:
+    if (path := checkpoints.newest(folder, learner.trained.file)) is None:
         return Tally()
-    learner.restore(safetensors.torch.load(parts[ADAPTER]) | safetensors.torch.load(parts[OPTIMIZER]))
-    return Tally(**json.loads(parts[TALLY]))
+    with open_safetensors(path / learner.trained.file) as weights, open_safetensors(path / OPTIMIZER) as rest:
+        in_rest = set(rest.keys())
+        learner.restore(lambda key: (rest if key in in_rest else weights).get_tensor(key))
+    return Tally(**json.loads((path / TALLY).read_bytes()))
 
 
 def unsaved(folder: Path, error: OSError) -> str:
@@ -62,7 +67,7 @@ class Saver:
         return step % every == 0 if every else time.monotonic() - self._last >= USUAL_SECONDS
 
     def save(self, tally: Tally) -> None:
-        """Copy the state now, and write it while training goes on."""
+        """Copy the state now, and write it while training goes on; or if it is too large to copy, write it now."""
         self.wait()
         self._last = time.monotonic()
         if self._learner.steps in (0, *checkpoints.saved_steps(self._folder)):
@@ -72,17 +77,22 @@ class Saver:
         except OSError as error:
             self._warn(self._learner.steps, error)
             return
-        state = {key: tensor.to("cpu", copy=True) for key, tensor in self._learner.state().items()}
-        self._writing = self._writer.submit(self._write, self._learner.steps, state, asdict(tally))
+        weights, state = self._learner.trained.published(), self._learner.state()
+        parts = [weights, {key: x for key, x in state.items() if key not in weights or weights[key].dtype != x.dtype}]
+        if sum(x.nbytes for part in parts for x in part.values()) > _MOST_COPIED_BYTES:
+            self._write(self._learner.steps, asdict(tally), *parts)
+            return
+        parts = [{key: x.to("cpu", copy=True) for key, x in part.items()} for part in parts]
+        self._writing = self._writer.submit(self._write, self._learner.steps, asdict(tally), *parts)
 
     def wait(self) -> None:
         if self._writing:
             self._writing.result()
 
     def finish(self, tally: Tally) -> None:
-        """Write the last step's adapter, and see all the metrics onto the disk."""
-        adapters = self._learner.adapters
-        write(self._folder / ADAPTER, _serialised(adapters.named(adapters.values.cpu()), self._learner.steps))
+        """Write the last step's weights, and see all the metrics onto the disk."""
+        trained = self._learner.trained
+        write(self._folder / trained.file, _serialised(trained.published(), self._learner.steps))
         self._drain()
         flush(self._folder / METRICS)
         checkpoints.prune(self._folder, self._learner.job.keep, tally.held_out)
@@ -95,14 +105,14 @@ class Saver:
         while self._unwritten:
             del self._unwritten[: self._metrics.write(self._unwritten)]
 
-    def _write(self, step: int, state: dict[str, Tensor], tally: dict[str, Any]) -> None:
-        adapter = {key: state.pop(key) for key in list(state) if key.startswith("base_model.")}
-        parts = {ADAPTER: _serialised(adapter, step), OPTIMIZER: _serialised(state, step)}
+    def _write(self, step: int, tally: dict[str, Any], weights: dict[str, Tensor], rest: dict[str, Tensor]) -> None:
+        name = self._learner.trained.file
+        parts = {name: _serialised(weights, step), OPTIMIZER: _serialised(rest, step)}
         try:
             flush(self._folder / METRICS)
-            checkpoints.store(self._folder, step, parts | {TALLY: json.dumps(tally).encode()})
+            checkpoints.store(self._folder, step, {**parts, TALLY: json.dumps(tally)})
             checkpoints.prune(self._folder, self._learner.job.keep, tally["held_out"])
-            write(self._folder / ADAPTER, parts[ADAPTER])
+            write(self._folder / name, checkpoints.path_of(self._folder, step) / name)
         except OSError as error:
             self._warn(step, error)
             return
@@ -113,7 +123,10 @@ class Saver:
         log.warning(f"Saving step {step} failed. {unsaved(self._folder, error)} Make room before the next save.")
 
 
-def _serialised(tensors: Mapping[str, Tensor], step: int) -> bytes:
-    if not all(tensor.sum().isfinite() for tensor in tensors.values()):
-        raise RunError(f"Step {step} left values that are not finite, so it was not saved. Try a lower --lr.")
-    return safetensors.torch.save(dict(tensors), {"format": "pt"})
+def _serialised(tensors: Mapping[str, Tensor], step: int) -> Iterator[memoryview]:
+    def finite(key: str) -> Tensor:
+        if not (tensor := tensors[key].cpu()).sum(dtype=torch.float32).isfinite():
+            raise RunError(f"Step {step} left values that are not finite, so it was not saved. Try a lower --lr.")
+        return tensor
+
+    return serialised(tensors, finite)

@@ -9,6 +9,7 @@ def rate(job: Job, step: int, steps: int) -> float:
     """The rate of `step`, counted from 1, of `steps`. Neither the first step nor the last is wasted at zero."""
     warmup = round(0.03 * steps) if job.warmup is None else job.warmup
     if step <= warmup:
-        return job.lr * step / warmup
+        return job.peak_rate * step / warmup
     done = (step - 1 - warmup) / (steps - warmup)
-    return job.lr * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[job.schedule]
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return job.peak_rate * shares[job.schedule]

@@ -8,7 +8,7 @@ from typing import Any
 from strop.job import UserError
 from strop.job.source import read_json
 from strop.training import hub
-from strop.training.folder import ADAPTER, ADAPTER_CONFIG, RECORD, read
+from strop.training.folder import ADAPTER, ADAPTER_CONFIG, RECORD, read, weights_in
 
 log = logging.getLogger("strop")
 
@@ -16,10 +16,10 @@ log = logging.getLogger("strop")
 def push(run: str | os.PathLike[str], repo: str, *, public: bool = False) -> dict[str, Any]:
     """Push the run in the folder `run` to the repository `repo`, which is made if it is new."""
     folder = Path(run).expanduser()
-    if not ((folder / RECORD).exists() and (folder / ADAPTER).exists()):
+    if not ((folder / RECORD).exists() and weights_in(folder).exists()):
         raise UserError(f"{folder} holds no run that has saved. Give the folder that `strop train --out` wrote.")
     read(folder / RECORD)
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = weights_in(folder).name == ADAPTER and read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     name = hub.repository(repo, public)
     files = hub.upload(folder, name)
     if base and os.path.isabs(base):

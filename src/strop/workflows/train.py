@@ -17,7 +17,7 @@ from typing import Any
 
 from strop.corpus.prepare import Prepared, check, prepare
 from strop.job import Job, Plan, UserError
-from strop.job.source import fetch
+from strop.job.source import bare_config, fetch
 from strop.training import hub, trackers
 from strop.training.folder import claimed
 from strop.training.stopwatch import Stopwatch
@@ -41,7 +41,8 @@ def train(
     trackers.require(job.track)
     folder = Path(os.path.abspath(os.path.expanduser(out or _new_folder())))
     with claimed(folder, resume):
-        fetch(job.model, ["config.json", "adapter_config.json"])
+        if job.method != "full" or bare_config(job.model) is None:
+            fetch(job.model, ["config.json", "adapter_config.json"])
         if job.push:
             job = replace(job, push=hub.repository(job.push))
         prepared = _preparing(job)

@@ -17,7 +17,7 @@ def test_hf_takes_the_steps_that_strop_takes(small_job, engine):
     job = Job(small_job.model, rank=4, seq_len=32, dtype="fp32", clip=0.5, weight_decay=0.1, seed=3)
     (arm,) = arms(job, Plan(micro_batch=2), Sweep(engine=(engine,)))
     peer, learner = Peer(arm, find(job.model)), Learner(arm.job, Plan(), find(job.model))
-    assert peer.adapted == list(learner.adapters.by_projection)
+    assert peer.adapted == list(learner.trained.by_projection)
     for documents in STEPS:
         theirs, ours = peer.step(documents, 1e-3), learner.step(documents, 1e-3)
         assert (theirs.loss, theirs.grad_norm) == pytest.approx((ours.loss, ours.grad_norm), rel=1e-4)

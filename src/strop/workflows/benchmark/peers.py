@@ -77,7 +77,9 @@ class Peer:
                 parameter.data.copy_(initial_a(name, job.rank, parameter.shape[1], job.seed))
                 self.adapted.append(name)
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.AdamW(self.trained, job.lr, job.betas, weight_decay=job.weight_decay, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            self.trained, job.peak_rate, job.betas, weight_decay=job.weight_decay, fused=True
+        )
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.dtype == "fp16")
         self.steps = 0
         gc.freeze()  # else a collection that walks the whole heap lands in some step

@@ -33,7 +33,7 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
     engine: Learner | Peer
     if arm.engine == "strop":
         engine = Learner(arm.job, arm.plan, checkpoint, max(sum(map(len, step)) for step in steps))
-        adapted, trainable = list(engine.adapters.by_projection), engine.adapters.values.numel()
+        adapted, trainable = list(getattr(engine.trained, "by_projection", ())), engine.trained.count
         weight_bytes = engine.model.weight_bytes
     else:
         engine = Peer(arm, checkpoint)
@@ -42,7 +42,7 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
     device = engine.card.device
     marks, scores = [clock(device)], []
     for documents in steps:
-        scores.append(engine.step(documents, arm.job.lr))
+        scores.append(engine.step(documents, arm.job.peak_rate))
         marks.append(clock(device))
 
     seconds = np.diff(marks)[timing.untimed :]

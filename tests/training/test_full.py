@@ -1,0 +1,163 @@
+"""--method full, held to transformers."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import jobs
+import pytest
+import reference
+import tiny
+import torch
+from reference import documents, error
+from safetensors.torch import load_file
+
+import strop
+from strop import Job, Plan, UserError
+from strop.cli.main import main
+from strop.models.checkpoint import find
+from strop.training.learner import Learner
+
+MODELS = {
+    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "mistral-padded": ("mistral", {"sliding_window": 9, "pad_token_id": 7}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "gemma4-small": ("gemma4", tiny.GEMMA_SMALL),
+    "gemma4-large": ("gemma4_text", tiny.GEMMA_LARGE),
+    "qwen3.5": ("qwen3_5", tiny.QWEN35),
+    "gpt2": ("gpt2", dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "phi-biased-head": ("phi", {}),
+}
+DOCUMENTS = documents([40, 2, 17, 64, 23], vocabulary=16)  # so that the padding tokens occur
+
+
+def full_job(folder, name, **options):
+    family, changes = MODELS[name]
+    return Job(tiny.checkpoint(folder, family, **changes), method="full", **{"seq_len": 64, "dtype": "fp32"} | options)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("full")
+    job = full_job(folder / "model", "qwen3", seq_len=96, batch=4, steps=6, lr=3e-3, holdout=0.2, save_every=2)
+    return replace(job, data=jobs.write_rows(folder / "rows.jsonl"))
+
+
+def weights(run):
+    return load_file(Path(run, "model.safetensors"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_are_those_of_transformers_on_any_plan(tmp_path, name):
+    job = full_job(tmp_path, name)
+    loss, truth = reference.backward(reference.whole_model(job.model), DOCUMENTS)
+    for plan in (Plan(micro_batch=1), Plan(micro_batch=3, recompute="all")):
+        learner = Learner(job, plan, find(job.model))
+        assert learner.gradient(DOCUMENTS).loss == pytest.approx(loss, abs=1e-4)
+        ours = learner.trained.named(learner.trained.gradients)
+        assert not any(ours[key].any() for key in ours.keys() - truth.keys())
+        largest = max(x.norm() for x in truth.values())
+        for key, x in truth.items():  # a key's bias has a gradient of zero, but for rounding
+            assert (ours[key] - x).norm() <= 1e-4 * x.norm() + 1e-7 * largest, key
+
+
+def test_steps_are_torchs_and_decay_spares_norms_and_embeddings(job):
+    learner, model = Learner(replace(job, weight_decay=2.0), Plan(), find(job.model)), reference.whole_model(job.model)
+    trained = dict(model.named_parameters())
+    groups = [[x for key, x in trained.items() if ("_proj" in key) == decayed] for decayed in (True, False)]
+    optimizer = torch.optim.AdamW(
+        [{"params": groups[0], "weight_decay": 2.0}, {"params": groups[1]}], 1e-2, weight_decay=0
+    )
+    for step in range(3):
+        reference.backward(model, batch := documents([30, 12, 50], seed=step))
+        torch.nn.utils.clip_grad_norm_(trained.values(), 1)
+        optimizer.step()
+        learner.step(batch, 1e-2)
+    ours = learner.trained.named()
+    assert max(error(ours[key], x) for key, x in trained.items()) < 1e-3
+
+
+def test_updates_too_small_for_bf16_add_up(job):
+    learner = Learner(replace(job, dtype="bf16"), Plan(), find(job.model))
+    read = learner.trained.published()["model.norm.weight"]
+    before = read.clone()
+    for _ in range(30):
+        learner.step(DOCUMENTS[2:3], 4e-4)  # a tenth of the gap between two bf16 values near 1
+    assert read.dtype == torch.bfloat16
+    assert (read != before).float().mean() > 0.8
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "gemma4-small", "qwen3.5", "gpt2", "qwen3-moe"])
+def test_the_run_is_a_transformers_checkpoint(job, tmp_path, name):
+    job = replace(job, model=full_job(tmp_path / "model", name).model, steps=2, holdout=0, eval_data=job.data)
+    summary = strop.train(job, tmp_path / "run")
+    model = reference.whole_model(tmp_path / "run")
+    examples = strop.corpus.prepare.prepare(job).held_out
+    loss, _ = reference.backward(model, examples.documents(range(len(examples))))
+    assert loss == pytest.approx(summary["eval_loss"], abs=1e-4)
+    assert loss < summary["eval_loss_before"] - 0.1
+    before, after = weights(job.model), weights(tmp_path / "run")
+    assert all(torch.equal(after[key], x) for key, x in before.items() if "vis" in key)
+    assert (tmp_path / "run/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma4-small", "qwen3.5", "gpt2"])
+def test_a_config_alone_starts_from_seeded_weights_and_learns(job, tmp_path, name):
+    family, changes = MODELS[name]
+    folder = tiny.checkpoint(tmp_path / "model", family, **changes | {"initializer_range": 0.02})
+    job = replace(job, model=folder / "config.json", tokenizer=folder, lr=1e-2)
+    summary = strop.train(job, tmp_path / "run")
+    assert summary["eval_loss_before"] == pytest.approx(math.log(272), abs=0.3)
+    assert summary["eval_loss"] < 4
+    assert reference.whole_model(tmp_path / "run").dtype == torch.float32
+    first, again, other = (
+        Learner(replace(job, seed=n), Plan(), find(job.model, True)).trained.values for n in (0, 0, 1)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert str(tmp_path) not in (tmp_path / "run/README.md").read_text()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16", "optimizer": "adamw8bit"}], ids=str)
+def test_a_resumed_run_is_an_unbroken_one(job, tmp_path, monkeypatch, options):
+    job = replace(job, **options)
+    strop.train(job, tmp_path / "unbroken")
+    monkeypatch.setattr("strop.training.saving._MOST_COPIED_BYTES", 0)
+    strop.train(job, jobs.stopped(job, tmp_path / "run", 3), resume=True)
+    assert error(weights(tmp_path / "run"), weights(tmp_path / "unbroken")) <= 1e-3 * torch.cuda.is_available()
+    assert jobs.metrics(tmp_path / "run")[-1]["step"] == 6
+    with pytest.raises(UserError, match="already holds a run"):
+        strop.train(job, tmp_path / "run")
+
+
+def test_a_run_is_a_model_to_adapt_chat_with_and_push(job, tmp_path, hub, capsys):
+    after = strop.train(job, run := tmp_path / "run")["eval_loss"]
+    adapted = strop.train(replace(job, model=run, method="lora", steps=1), tmp_path / "adapted")
+    assert adapted["eval_loss_before"] == pytest.approx(after, abs=1e-4)
+    assert main(["chat", str(run), "--prompt", "Say 3.", "--max-tokens", "3", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)
+    assert {"model.safetensors", "config.json", "job.yaml"} <= set(strop.push(run, "me/whole")["files"])
+    with pytest.raises(UserError, match="is an adapter, and --method full trains a whole model"):
+        strop.train(replace(job, model=tmp_path / "adapted"), tmp_path / "again")
+
+
+def test_what_needs_frozen_weights_is_refused_or_named(job, tmp_path, caplog):
+    with pytest.raises(UserError, match="--weights nf4 is for frozen weights"):
+        replace(job, weights="nf4")
+    with pytest.raises(UserError, match="trains the embeddings, so they stay on the card"):
+        strop.train(job, tmp_path, plan=Plan(offload="embeddings"))
+    with pytest.raises(UserError, match="only plan, bench and train --method full take one"):
+        strop.train(replace(job, model=f"{job.model}/config.json", method="lora"), tmp_path)
+    strop.train(replace(job, dropout=0.1, steps=1), tmp_path)
+    assert "has no use for --dropout" in caplog.text
+
+
+def test_the_rate_follows_the_method(job):
+    job = replace(job, lr=None)
+    rates = [
+        each.peak_rate for each in (replace(job, method="lora"), job, replace(job, model=f"{job.model}/config.json"))
+    ]
+    assert rates == [2e-4, 2e-5, 4e-4]
