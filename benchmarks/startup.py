@@ -18,7 +18,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from strop.cli.command import Command, parse
+from script import main
+
 from strop.corpus.document import Document
 from strop.corpus.order import step_count, step_examples
 from strop.job import Job, Plan, UserError
@@ -28,7 +29,8 @@ from strop.training.progress import say
 from strop.training.schedule import rate
 from strop.workflows.benchmark import groundwork, records
 from strop.workflows.benchmark.arms import Arm, Sweep, arms, without_paths
-from strop.workflows.benchmark.peers import Peer, import_peer
+from strop.workflows.benchmark.peer_models import import_peer
+from strop.workflows.benchmark.peers import Peer
 from strop.workflows.benchmark.processes import card_alone, run_all
 
 HERE = Path(__file__).parent
@@ -127,9 +129,5 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--peer"]:
         peer_job(*pickle.load(sys.stdin.buffer))
         os._exit(0)
-    groups = {"engines": Sweep, "record": Startup, "job": Job, "plan": Plan}
-    command = Command("startup", __doc__.splitlines()[0], groups, ("model", "data"), dict, print)
-    try:
-        startup(*parse(command, ["--config", str(HERE / "alpaca.yaml"), *sys.argv[1:]])[0])
-    except UserError as error:
-        sys.exit(str(error))
+    sys.argv[1:1] = ["--config", str(HERE / "alpaca.yaml")]
+    main(startup, {"engines": Sweep, "record": Startup, "job": Job, "plan": Plan})

@@ -4,6 +4,7 @@
     python benchmarks/tables.py NAME...    print those of results/NAME.json
 
 A page asks for a table with the line `<!-- table: NAME -->`, and the line `<!-- end of table -->` after it.
+The record `predictions` is also drawn, as docs/predictions.svg.
 """
 
 import json
@@ -11,6 +12,8 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+from scatter import plot
 
 from strop.workflows.benchmark.tables import Record, Row, Table, comparison, figure, gib, tabulate
 
@@ -38,6 +41,11 @@ def of_bench(record: Record) -> Table:
         "first step, s": figure("first_step_seconds", ".1f"),
         "agrees": lambda row: {True: "yes", False: "no", None: "-"}[row["agrees"]],
     }
+    done = [row for row in record["rows"] if row["status"] == "ok"]
+    if all(row["engine"] == "strop" and row["job"] == done[0]["job"] for row in done) and done[1:]:  # plans of one job
+        fastest = max(row["tokens_per_second"] for row in done)
+        columns = {name.replace("best peer", "fastest"): cell for name, cell in columns.items()}
+        columns["of the fastest"] = figure("tokens_per_second", ".1%", fastest)
     return tabulate(record["rows"], columns)
 
 
@@ -56,9 +64,59 @@ def of_comparison(record: Record) -> Table:
     return Table(table.heads[:kept], [row[:kept] for row in table.rows])
 
 
+def of_breakdown(record: Record) -> Table:
+    def share(kind: str) -> Callable[[Row], str]:
+        return lambda row: f"{row['seconds_by_kind'].get(kind, 0) / row['step_seconds']:.0%}"
+
+    kinds = dict.fromkeys(kind for row in record["rows"] for kind in row.get("seconds_by_kind", ()))
+    columns = {"step, ms": figure("step_seconds", ",.1f", 0.001)} | {kind: share(kind) for kind in kinds}
+    return tabulate(record["rows"], columns)
+
+
+def over_measured(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row['predicted'][key] / row[key]:.2f}"
+
+
+def of_predictions(record: Record) -> Table:
+    columns = {
+        "peak GiB": gib("peak_bytes"),
+        "predicted over that": over_measured("peak_bytes"),
+        "tokens/s": figure("tokens_per_second", ",.0f"),
+        "predicted over those": over_measured("tokens_per_second"),
+    }
+    return tabulate(record["rows"], columns)
+
+
+def of_whole_run(record: Record) -> Table:
+    def drift(key: str) -> Callable[[Row], str]:  # the first tenth holds all that is done once
+        return lambda row: f"{row['parts'][-1][key] / row['parts'][:2][-1][key] - 1:+.1%}"
+
+    columns = {
+        "steps": figure("steps", ",.0f"),
+        "seconds": figure("seconds", ",.1f"),
+        "predicted over those": over_measured("seconds"),
+        "tokens/s": figure("tokens_per_second", ",.0f"),
+        "in `bench`": figure("bench_tokens_per_second", ",.0f"),
+        "speed, second tenth to last": drift("tokens_per_second"),
+        "memory": drift("peak_bytes"),
+        "host memory": drift("peak_host_bytes"),
+    }
+    return tabulate(record["rows"], columns)
+
+
+TABLES = {
+    "bench": of_bench,
+    "startup": of_startup,
+    "compare": of_comparison,
+    "breakdown": of_breakdown,
+    "predictions": of_predictions,
+    "whole-run": of_whole_run,
+}
+
+
 def markdown(name: str, results: Path = ROOT / "benchmarks/results") -> str:
     record = json.loads((results / f"{name}.json").read_bytes())
-    table = {"bench": of_bench, "startup": of_startup, "compare": of_comparison}[record["kind"]](record)
+    table = TABLES[record["kind"]](record)
     table = Table(table.heads, [[f"`{label}`", *cells] for label, *cells in table.rows])
     used = {"torch", "transformers"} | {row["engine"].replace("liger", "liger_kernel") for row in record["rows"]}
     versions = ", ".join(f"{library} {number}" for library, number in record["versions"].items() if library in used)
@@ -71,7 +129,10 @@ def markdown(name: str, results: Path = ROOT / "benchmarks/results") -> str:
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
     paths = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    return {path: PLACE.sub(lambda at: at[1] + markdown(at[2]) + at[3], path.read_text("utf-8")) for path in paths}
+    texts = {path: PLACE.sub(lambda at: at[1] + markdown(at[2]) + at[3], path.read_text("utf-8")) for path in paths}
+    if (record := ROOT / "benchmarks/results/predictions.json").exists():
+        texts[ROOT / "docs/predictions.svg"] = plot(json.loads(record.read_bytes()))
+    return texts
 
 
 if __name__ == "__main__":

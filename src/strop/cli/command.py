@@ -1,6 +1,7 @@
 """What a command declares, and how its flags and its options file become typed settings."""
 
 import argparse
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -8,7 +9,12 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from strop.job import Job, Plan, UserError
 from strop.job.errors import suggestion
 from strop.job.file import read_options
+from strop.job.planning import Planning
 from strop.job.settings import alternatives, checked, flag
+from strop.workflows.benchmark.arms import Repeats, Sweep, Timing
+
+log = logging.getLogger("strop")
+_SHARED = Job, Plan, Planning, Sweep, Timing, Repeats
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,16 @@ def parse(command: Command, arguments: Sequence[str]) -> tuple[list[Any], bool]:
 
 
 def _configured(path: str, declared: Mapping[str, Field[Any]], given: Mapping[str, Any]) -> dict[str, Any]:
-    # Any command takes a whole job file, and uses the part that applies to it.
-    known = {*declared, "out", *(field.name for field in fields(Job) + fields(Plan))}
+    # Any command takes a whole job file or recipe, and uses the part that applies to it.
+    known = {*declared, "out", *(field.name for group in _SHARED for field in fields(group))}
     overridden = set(given)
     for rivals in ({"epochs", "steps"}, {"holdout", "eval_data"}):  # a flag also wins over the other way to say it
         if rivals & overridden:
             overridden |= rivals
     values = {}
     for name, (value, line) in read_options(path, known).items():
+        if name == "sweep" and name not in declared:
+            log.warning(f"{path}, line {line}: this command sweeps nothing, so it leaves `sweep` aside.")
         if name in declared and name not in overridden:
             try:
                 values[name] = checked(declared[name], value)

@@ -13,7 +13,7 @@ from strop.training.progress import duration, size
 _BASES = {
     "data sheet": "an estimate from its data sheet",
     "rates": "an estimate from its rates, timed just now",
-    "steps": "from real steps, start-up included",
+    "steps": "from real steps",
 }
 
 
@@ -30,7 +30,9 @@ def _show(result: dict[str, Any]) -> None:
         print(f"  plan    {row['dtype']}, {as_flags(row['plan'])}")
         print(f"  speed   {row['tokens_per_second']:,.0f} tokens/s")
         if row["seconds"]:
-            print(f"  time    {duration(row['seconds'])} for {result['tokens']:,.0f} tokens")
+            times = [f"{part} {duration(time)}" for part, time in row["seconds_by_part"].items() if time]
+            print(f"  time    {duration(row['seconds'])} for {result['tokens']:,.0f} tokens", end="")
+            print(f": {', '.join(times)}" if times[1:] else "")
         if row["cost"] is not None:
             print(f"  cost    {row['cost']:,.2f}")
 

@@ -9,17 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from strop.corpus.progress import printable
 from strop.job import Job, Plan, RunError, UserError
 from strop.training.progress import say
-from strop.workflows.benchmark import groundwork, records
+from strop.workflows.benchmark import groundwork, records, tables
 from strop.workflows.benchmark.arms import Sweep, Timing, arms
 from strop.workflows.benchmark.processes import run_all
 from strop.workflows.benchmark.timing import time_arm
 
 Row = dict[str, Any]
 _DERIVED = Plan()
-# How far the first step may differ between engines, as a share. 16-bit rounding stays well inside both.
-_TOLERANCES = {"first_loss": 0.002, "first_grad_norm": 0.02}
+# How far the first step may differ between engines, as a share. 16-bit rounding stays well inside both. Each engine
+# draws its own dropout, which leaves the first loss alone, since adapters start at zero, and moves the norm a little.
+_LOSS, _NORM = 0.002, 0.02
 _UNMEASURED = dict.fromkeys(["tokens_per_second", "share_of_limit", "peak_bytes", "loss", "agrees"]) | {"best": False}
 
 
@@ -49,12 +51,16 @@ def bench(
 
     rows: dict[int, Row] = {}
     tasks = [partial(time_arm, arm, model.checkpoint, timing) for arm, model in zip(asked, models, strict=True)]
-    with closing(run_all(groundwork.survey(models), tasks, timing.time_limit)) as results:
+    real = [(arm, model) for arm, model in zip(asked, models, strict=True) if not model.described()["random_weights"]]
+    speaking = list(dict.fromkeys((model.checkpoint.name, arm.job.weights) for arm, model in real))
+    with closing(run_all(groundwork.survey(models, speaking), tasks, timing.time_limit)) as results:
         for index, result in results:
             if index is None:
                 if result["error"]:
                     raise RunError(f"the card could not be set up: {result['error']}")
-                record["card"] = result["card"]
+                record |= {key: result[key] for key in ("card", "samples")}
+                for sample in record["samples"]:
+                    say(printable(tables.answered(sample)))
                 continue
             rows[index] = row = asked[index].described() | models[index].described() | _UNMEASURED | result
             if row["status"] == "ok":
@@ -84,7 +90,7 @@ def _derive(row: Row, card: dict[str, Any], timing: Timing) -> None:
 def _judge(finished: list[tuple[Job, Row]]) -> None:
     """Mark the fastest row, and whether each row's first step is that of the other engines on the same job."""
     fastest = max((row for _, row in finished), key=lambda row: row["tokens_per_second"], default=None)
-    checkable = [(job, row) for job, row in finished if not job.dropout and row["first_grad_norm"] is not None]
+    checkable = [(job, row) for job, row in finished if row["first_grad_norm"] is not None]
     for _, row in finished:
         row["best"] = row is fastest
     for job, row in checkable:
@@ -94,5 +100,5 @@ def _judge(finished: list[tuple[Job, Row]]) -> None:
             row["agrees"] = all(
                 abs(row[key] - other[key]) <= share * max(row[key], other[key])
                 for other in (same if row is same[0] else same[:1])
-                for key, share in _TOLERANCES.items()
+                for key, share in (("first_loss", _LOSS), ("first_grad_norm", _NORM + job.dropout))
             )

@@ -13,7 +13,7 @@ from typing import Any
 
 from strop.corpus.prepare import check, prepare
 from strop.job import Job, Plan, RunError, UserError
-from strop.job.source import read_json
+from strop.job.source import bare_config, read_json
 from strop.training.progress import say
 from strop.workflows.benchmark import groundwork, records
 from strop.workflows.benchmark.arms import Arm, Repeats, Sweep, arms
@@ -46,7 +46,7 @@ def compare(
     asked = [replace(arm, job=replace(arm.job, seed=arm.job.seed + more)) for more in range(seeds) for arm in swept]
     folder = Path(out).expanduser().absolute()
     _check(asked, folder)
-    models = groundwork.models(asked)
+    models = groundwork.models(asked, scratch=True)
     if any(model.checkpoint.adapter for model in models):
         raise UserError("compare starts each arm from a fresh adapter. Give the base model instead of a run.")
 
@@ -87,10 +87,12 @@ def compare(
 
 
 def _check(asked: Sequence[Arm], folder: Path) -> None:
-    for job in (arm.job for arm in asked):
-        check(job)
-        if Path(job.model).expanduser().is_file():
-            raise UserError(f"{job.model} is a file. Give a model's folder, or its Hub name.")
+    for arm in asked:
+        check(job := arm.job)
+        if bare_config(job.model) is not None and (job.method, arm.engine) != ("full", "strop"):
+            raise UserError(
+                f"{job.model} is a config, which only strop's --method full trains. Give a model's folder or Hub name."
+            )
         if job.push:
             raise UserError("--push would send every arm to one repository. Push the run that you choose afterwards.")
     if folder.exists() and not (folder / COMPARISON).exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):

@@ -1,5 +1,6 @@
 import pytest
 import reference
+import tiny
 import torch
 
 from strop import Job, Plan
@@ -7,8 +8,10 @@ from strop.models.checkpoint import find
 from strop.training.learner import Learner
 from strop.workflows.benchmark import batches
 from strop.workflows.benchmark.arms import Sweep, arms
+from strop.workflows.benchmark.peer_models import import_peer
 from strop.workflows.benchmark.peers import Peer
 
+FAMILIES = {"gemm": tiny.GEMMA_SMALL, "qwen": tiny.QWEN35}
 STEPS = [reference.documents([9, 30, 17, 30, 4], seed=1), reference.documents([32, 32, 32], seed=2)]
 
 
@@ -16,8 +19,13 @@ STEPS = [reference.documents([9, 30, 17, 30, 4], seed=1), reference.documents([3
 def test_hf_takes_the_steps_that_strop_takes(small_job, engine):
     job = Job(small_job.model, rank=4, seq_len=32, dtype="fp32", clip=0.5, weight_decay=0.1, seed=3)
     (arm,) = arms(job, Plan(micro_batch=2), Sweep(engine=(engine,)))
-    peer, learner = Peer(arm, find(job.model)), Learner(arm.job, Plan(), find(job.model))
-    assert peer.adapted == list(learner.trained.by_projection)
+    take_the_same_steps(arm)
+
+
+def take_the_same_steps(arm):
+    import_peer(arm, checkpoint := find(arm.job.model))
+    peer, learner = Peer(arm, checkpoint), Learner(arm.job, Plan(), checkpoint)
+    assert sorted(peer.adapted) == sorted(learner.trained.by_projection)
     for documents in STEPS:
         theirs, ours = peer.step(documents, 1e-3), learner.step(documents, 1e-3)
         assert (theirs.loss, theirs.grad_norm) == pytest.approx((ours.loss, ours.grad_norm), rel=1e-4)
@@ -25,14 +33,33 @@ def test_hf_takes_the_steps_that_strop_takes(small_job, engine):
     assert peer.evaluate(STEPS[0]).loss == pytest.approx(learner.evaluate(STEPS[0]).loss, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "engine"),
+    [
+        ("gemma4", "hf:weights=nf4"),
+        ("gemma4_text", "hf:packing=masked:targets=layers.1.mlp.up_proj"),
+        ("gemma4_text", "hf:recompute=all"),
+        ("qwen3_5", "hf:targets=layers.0.linear_attn.in_proj_qkv"),
+        ("qwen3_5_text", "hf"),
+    ],
+)
+def test_and_so_on_gemma_and_qwen(tmp_path, family, engine):
+    job = Job(tiny.checkpoint(tmp_path, family, **FAMILIES[family[:4]]), ["rows"], rank=4, seq_len=32, dtype="fp32")
+    (arm,) = arms(job, Plan(micro_batch=2), Sweep(engine=(engine,)))
+    take_the_same_steps(arm)
+
+
 @pytest.mark.gpu
-def test_packing_without_a_mask_leaks_nothing(small_job):
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])
+def test_varlen_attention_is_that_of_a_mask(tmp_path, family):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs Ampere or later")
-    job = Job(small_job.model, small_job.data, rank=4, seq_len=32, dtype="bf16")
-    both = arms(job, Plan(), Sweep(engine=("hf", "hf:packing=padded")))
-    packed, padded = (Peer(arm, find(job.model)).step(STEPS[0], 0) for arm in both)
-    assert (packed.loss, packed.grad_norm) == pytest.approx((padded.loss, padded.grad_norm), rel=0.02)
+    model = tiny.checkpoint(tmp_path, family, **FAMILIES.get(family[:4], {}))
+    job = Job(model, ["rows"], rank=4, seq_len=32, dtype="bf16")
+    both = [Peer(arm, find(job.model)) for arm in arms(job, Plan(), Sweep(engine=("hf", "hf:packing=masked")))]
+    for documents in STEPS:
+        varlen, masked = (peer.step(documents, 0) for peer in both)
+        assert (varlen.loss, varlen.grad_norm) == pytest.approx((masked.loss, masked.grad_norm), rel=0.02)
 
 
 def test_batches_keep_to_their_capacity():

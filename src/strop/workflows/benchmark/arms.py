@@ -94,12 +94,12 @@ def arms(job: Job, plan: Plan, asked: Sweep) -> list[Arm]:
     found: list[Arm] = []
     for points, (engine, own) in product(product(*axes), engines):
         arm = _arm(engine, job, plan, {name: value for point in points for name, value in point.items()} | own)
-        possible = engine == "strop" or arm.job.weights in ("bf16", "nf4")
+        possible = engine == "strop" or arm.job.weights in ("bf16", "nf4", "fp8")
         if possible and not any(replace(arm, label=other.label) == other for other in found):
             twin = any(other.label == arm.label for other in found)  # files of one name in different folders
             found.append(replace(arm, label=f"{arm.label} #{len(found) + 1}") if twin else arm)
     if not found:
-        raise UserError("there is nothing to run: the peers take --weights bf16 or nf4 only. Add --engine strop.")
+        raise UserError("there is nothing to run: the peers have no FigQuant. Add --engine strop.")
     return found
 
 

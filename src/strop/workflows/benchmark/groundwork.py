@@ -4,20 +4,26 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import strop
 from strop.corpus.prepare import Prepared, prepare
-from strop.job import UserError
+from strop.corpus.sources import token_places
+from strop.corpus.tokenizer import saved_tokenizer
+from strop.job import Job, UserError
+from strop.job.source import bare_config, read_json
 from strop.models.adapters import targeted
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.families import architecture
 from strop.training.card import DTYPES, this_card
 from strop.training.progress import say
+from strop.training.trainee import check_method
 from strop.workflows.benchmark import shapes
-from strop.workflows.benchmark.arms import Arm
+from strop.workflows.benchmark.arms import Arm, bare, without_paths
 from strop.workflows.benchmark.limit import sustained_rate
 from strop.workflows.benchmark.processes import Task
+
+_QUESTION, _OPENING = "What is the capital of France?", "The capital of France is"
 
 
 @dataclass(frozen=True)
@@ -30,49 +36,76 @@ class Model:
         return shapes.described(self.checkpoint)
 
 
-def models(arms: Sequence[Arm]) -> list[Model]:
-    """Each arm's model, fetched, with its data tokenised. Mistakes show here, before any process starts."""
+def models(arms: Sequence[Arm], scratch: bool = False) -> list[Model]:
+    """Each arm's model, fetched, with its data tokenised. Mistakes show here, before any process starts.
+
+    A bare config gets a checkpoint of random weights, unless it is to be trained from `scratch`.
+    """
     found: dict[tuple[str, str | None], Model] = {}
     result = []
     for arm in arms:
         job = arm.job
         if (job.model, job.tokenizer) not in found:
-            found[job.model, job.tokenizer] = _model(arm)
+            found[job.model, job.tokenizer] = Model(find(job.model, bare=True)) if scratch else _model(arm)
         model = found[job.model, job.tokenizer]
         shape = architecture(model.checkpoint.config, job.model)
-        targeted(job.targets, shape.all_linears())
+        check_method(job, model.checkpoint)
+        if job.method == "lora":
+            targeted(job.targets, shape.all_linears())
         data = prepare(job) if job.data != () else None
         if data and (largest := data.largest_id) >= shape.vocabulary:
             raise UserError(f"the data has token {largest}, which {job.model} lacks. Use the model's own tokenizer.")
         result.append(replace(model, data=data))
     for model in found.values():
-        if not model.unwritten:
+        if not (model.unwritten or model.checkpoint.bare):
             Tensors(model.checkpoint.name)
     return result
 
 
 def _model(arm: Arm) -> Model:
-    path = Path(arm.job.model).expanduser()
-    if not path.is_file():
+    if bare_config(arm.job.model) is None:
         return Model(find(arm.job.model))
-    if arm.job.data != () and not arm.job.tokenizer:
+    if arm.job.data != () and not arm.job.tokenizer and not token_places(arm.job.data):
         raise UserError(f"{arm.job.model} is a config, so it has no tokenizer to read DATA with. Give --tokenizer.")
     checkpoint = shapes.outline(arm.job)
-    say(f"random weights for {path.name}: {checkpoint.name}")
+    say(f"random weights for {bare(arm.job.model)}: {checkpoint.name}")
     return Model(checkpoint, unwritten=True)
 
 
-def survey(models: Sequence[Model]) -> Task:
-    """The task that goes first: writes any random weights, and measures the card."""
-    return partial(_survey, [model.checkpoint for model in models if model.unwritten])
+def survey(models: Sequence[Model], speaking: Sequence[tuple[str, str]] = ()) -> Task:
+    """The task that goes first: writes any random weights, measures the card, and samples each model and format."""
+    return partial(_survey, random_weights(models), speaking)
 
 
-def _survey(random: Sequence[Checkpoint], take_card: Callable[[], None]) -> dict[str, Any]:
+def random_weights(models: Sequence[Model]) -> Task:
+    """The task that writes any random weights."""
+    return partial(_write, [model.checkpoint for model in models if model.unwritten])
+
+
+def _write(random: Sequence[Checkpoint], take_card: Callable[[], None]) -> dict[str, Any]:
     take_card()
-    card = this_card()
     for checkpoint in random:
-        shapes.fill(checkpoint, card.device)
+        shapes.fill(checkpoint, this_card().device)
+    return {}
+
+
+def _survey(write: Task, speaking: Sequence[tuple[str, str]], take_card: Callable[[], None]) -> dict[str, Any]:
+    write(take_card)
+    card = this_card()
     dtype = card.arithmetic("auto")
     rate = sustained_rate(card.device, DTYPES[dtype])
     facts = {"name": card.name, "free_bytes": card.memory, "cpu_cores": os.cpu_count()}
-    return {"card": facts | {"sustained_dtype": dtype, "sustained_operations_per_second": rate}}
+    facts |= {"sustained_dtype": dtype, "sustained_operations_per_second": rate}
+    return {"card": facts, "samples": [_sample(*each) for each in speaking]}
+
+
+def _sample(model: str, weights: str) -> dict[str, Any]:
+    """A short greedy answer, for a person to judge. A model with no chat template of its own continues a text."""
+    sample = {"model": bare(model), "weights": weights, "prompt": _QUESTION, "answer": None, "error": None}
+    try:
+        if raw := read_json(saved_tokenizer(Job(model)) / "facts.json")["origin"].startswith("alpaca"):
+            sample["prompt"] = _OPENING
+        chat = strop.chat(model, sample["prompt"], raw=raw, weights=weights, temperature=0, max_tokens=24)
+        return sample | {"answer": chat["answer"]}
+    except Exception as error:  # the steps can be timed all the same
+        return sample | {"error": without_paths(" ".join(str(error).split()))[:300] or type(error).__name__}

@@ -1,4 +1,4 @@
-"""The speed that no bf16 trainer can pass: the operations that a step needs, over the rate that the card sustains."""
+"""The speed that no trainer can pass: the operations that a step needs, over the rate that the card sustains."""
 
 import time
 from collections.abc import Sequence
@@ -6,18 +6,28 @@ from collections.abc import Sequence
 import torch
 
 from strop.corpus.document import Document
+from strop.job import Job
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
+from strop.training.trainee import trainable
 
 
-def needed_operations(model: Architecture, trainable: int, documents: Sequence[Document]) -> int:
-    """Forward and backward: 4 for each frozen weight, 6 for each trained one, and attention thrice its forward cost."""
-    frozen = sum(joined.size for joined in model.all_linears())
+def needed_operations(job: Job, model: Architecture, documents: Sequence[Document]) -> int:
+    """Forward and backward: the products, and attention at thrice its forward cost."""
+    per_token, per_target = product_operations(job, model, fp8_gain=2)
     supervised = sum(int(document.learned[1:].sum()) for document in documents)
-    return (
-        sum(map(len, documents)) * (4 * frozen + 6 * trainable)
-        + supervised * 4 * model.vocabulary * model.width
-        + 3 * sum(mixing_operations(block.mixer, len(document)) for document in documents for block in model.blocks)
-    )
+    mixing = sum(mixing_operations(block.mixer, len(document)) for document in documents for block in model.blocks)
+    return sum(map(len, documents)) * per_token + supervised * per_target + 3 * mixing
+
+
+def product_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:
+    """In the blocks for each token, and in the head for each target: 4 for a frozen weight, and 6 for a trained one.
+
+    The card does `fp8_gain` operations in FP8 in the time of one in 16 bits.
+    """
+    blocks, head = sum(joined.size for joined in model.all_linears()), model.vocabulary * model.width
+    if job.method == "full":
+        return 6 * blocks, 6 * head
+    return round(4 * blocks / (fp8_gain if job.weights == "fp8" else 1)) + 6 * trainable(job, model), 4 * head
 
 
 def mixing_operations(mixer: AttentionShape | DeltaShape, length: int) -> int:

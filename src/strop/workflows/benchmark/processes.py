@@ -37,9 +37,9 @@ _AT_ONCE = min(12, max((os.cpu_count() or 1) - 4, 1))
 
 
 def run_all(
-    first: Task, tasks: Sequence[Task], limit: float | None
+    first: Task | None, tasks: Sequence[Task], limit: float | None
 ) -> Generator[tuple[int | None, Result], None, None]:
-    """Each task's index and result as it ends, with `status` and `error`. Before them `first` runs, with index None.
+    """Each task's index and result as it ends, with `status` and `error`. Any `first` runs before, with index None.
 
     `limit` is the seconds that a task may hold the card. Close the iterator to stop whatever still runs.
     """
@@ -52,18 +52,40 @@ def run_all(
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
             futures = {pool.submit(in_turn, task): index for index, task in enumerate(tasks)}
-            result = _run(first, None, None, stop)
+            result = first and _run(first, None, None, stop)
             ready.set()
-            yield None, result
+            if result:
+                yield None, result
             for future in as_completed(futures):
                 yield futures[future], future.result()
         finally:
             stop.set()
 
 
+def run_one(task: Task) -> Result:
+    """The result of a task that must succeed."""
+    ((_, result),) = run_all(task, [], None)
+    if result["error"]:
+        raise RunError(result["error"])
+    return result
+
+
+def holding_card(function: Callable[[], Result], take_card: Callable[[], None]) -> Result:
+    """Makes a task of any function. This module imports no torch, so the function starts as cold as a command does."""
+    take_card()
+    return function()
+
+
 @contextmanager
 def card_alone() -> Iterator[None]:
     with _lock(["card"], threading.Event()):
+        yield
+
+
+@contextmanager
+def at_most(count: int, purpose: str) -> Iterator[None]:
+    """No more than `count` processes are inside at once."""
+    with _lock([f"{purpose}-{index}" for index in range(count)], threading.Event()):
         yield
 
 

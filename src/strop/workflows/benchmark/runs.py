@@ -9,7 +9,6 @@ from typing import Any
 
 from strop.corpus.order import step_count, step_examples
 from strop.corpus.prepare import Prepared, prepare
-from strop.models.adapters import trainable_parameters
 from strop.models.checkpoint import Checkpoint
 from strop.models.families import architecture
 from strop.training.card import peak_bytes, this_card
@@ -18,7 +17,8 @@ from strop.training.loop import held_out_loss
 from strop.training.schedule import rate
 from strop.workflows.benchmark.arms import Arm
 from strop.workflows.benchmark.limit import needed_operations
-from strop.workflows.benchmark.peers import Peer, import_peer
+from strop.workflows.benchmark.peer_models import import_peer
+from strop.workflows.benchmark.peers import Peer
 from strop.workflows.train import train
 
 _KEPT = ("steps", "loss", "eval_loss_before", "eval_loss", "tokens_per_second", "peak_bytes", "plan")
@@ -39,7 +39,7 @@ def train_arm(arm: Arm, checkpoint: Checkpoint, folder: Path, take_card: Callabl
     lines = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
     shape = architecture(checkpoint.config, checkpoint.name)
     first = data.train.documents(step_examples(len(data.train), job.batch, job.seed, 1))
-    needed = needed_operations(shape, trainable_parameters(job, list(shape.all_linears())), first)
+    needed = needed_operations(job, shape, first)
     return {key: summary[key] for key in _KEPT} | {
         "seconds": seconds,
         "dtype": this_card().arithmetic(job.dtype),
@@ -64,7 +64,7 @@ def _train_peer(peer: Peer, data: Prepared, folder: Path) -> dict[str, Any]:
             tokens, seconds = tokens + score.tokens, seconds + time.perf_counter() - start
             print(json.dumps({"step": step, "loss": score.loss, "grad_norm": score.grad_norm}), file=metrics)
     after = held_out()
-    peer.model.save_pretrained(folder, save_embedding_layers=False)
+    peer.model.save_pretrained(folder, **{"save_embedding_layers": False} if job.method == "lora" else {})
     speed = {"tokens_per_second": tokens / seconds, "peak_bytes": peak_bytes(peer.card.device)}
     losses = {"loss": score.loss, "eval_loss_before": before, "eval_loss": after}
     return {"steps": steps, "plan": asdict(peer.plan)} | losses | speed

@@ -14,23 +14,29 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from strop.corpus.cache import cached
 from strop.corpus.tokenizer import saved_tokenizer
 from strop.job import Job
-from strop.job.source import read_json
+from strop.job.source import bare_config, read_json
 from strop.models.checkpoint import INDEX, Checkpoint
 from strop.models.families import architecture
+from strop.models.shape import Architecture
 
+# The delta rule's state then lasts for tens or hundreds of tokens, as in a trained model.
+_PARTS = {"scale": (1, 0), "out_weight": (1, 0), "taps": (0, 0.5), "log_rate": (0, 1), "step_bias": (-4, 0)}
 _NOTE = "random_weights.json"
 _SHARD_VALUES = 2**28
+_DRAW = 2  # raise it when the weights of a config change
 
 
 def outline(job: Job) -> Checkpoint:
-    """The folder for the config file `job.model`, with a tokenizer and room in the vocabulary for it. See `fill`."""
-    config = read_json(Path(job.model).expanduser())
+    """The folder for the bare config `job.model`, with a tokenizer and room in the vocabulary for it. See `fill`."""
+    config = bare_config(job.model) or {}
     vocabulary = architecture(config, job.model).vocabulary
-    config = {"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"]} | config
+    kind = "ForConditionalGeneration" if "text_config" in config else "ForCausalLM"
+    config = {"architectures": [config["model_type"].removesuffix("_text").capitalize() + kind]} | config
     text, saved = config.get("text_config", config), saved_tokenizer(job) if job.tokenizer else None
     if saved:
         ids = Tokenizer.from_file(str(saved / "tokenizer/tokenizer.json")).get_vocab().values()
-        text["vocab_size"] = max(vocabulary, max(ids) + 1)
+        for name in {"vocab_size"} | {"vocab_size_per_layer_input"} & text.keys():
+            text[name] = max(vocabulary, max(ids) + 1)
 
     def make(folder: Path) -> None:
         if saved:
@@ -40,13 +46,13 @@ def outline(job: Job) -> Checkpoint:
         (folder / "config.json").write_text(json.dumps(config, indent=2))
         (folder / _NOTE).write_text(json.dumps({"format": 1, "vocabulary_widened": text["vocab_size"] > vocabulary}))
 
-    return Checkpoint(str(cached("random", [config, vocabulary, saved and saved.name], make)), config)
+    return Checkpoint(str(cached("random", [_DRAW, config, vocabulary, saved and saved.name], make)), config)
 
 
 def described(checkpoint: Checkpoint) -> dict[str, Any]:
     """What a record says of any checkpoint's weights."""
-    random = (note := Path(checkpoint.name, _NOTE)).exists()
-    widened = random and read_json(note)["vocabulary_widened"]
+    drawn = (note := Path(checkpoint.name, _NOTE)).exists()
+    random, widened = drawn or checkpoint.bare, drawn and read_json(note)["vocabulary_widened"]
     vocabulary = architecture(checkpoint.config, checkpoint.name).vocabulary
     return {"random_weights": random, "vocabulary": vocabulary, "vocabulary_widened": widened}
 
@@ -56,18 +62,19 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
     folder = Path(checkpoint.name)
     if (folder / INDEX).exists():
         return
-    shapes = architecture(checkpoint.config, checkpoint.name).shapes()
+    model = architecture(checkpoint.config, checkpoint.name)
+    shapes, special = model.shapes(), _distributions(model)
+    usual = checkpoint.config.get("text_config", checkpoint.config).get("initializer_range", 0.02)
     files, values = {}, 0
     for key, shape in shapes.items():
         files[key] = f"model-{values // _SHARD_VALUES:05}.safetensors"
         values += prod(shape)
 
     def tensor(key: str) -> torch.Tensor:
-        if key.endswith(("norm.weight", "layer_scalar")):
-            return torch.ones(shapes[key], dtype=torch.bfloat16)
+        mean, deviation = special.get(key, (0, usual))
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         empty = torch.empty(shapes[key], dtype=torch.bfloat16, device=device)
-        return empty.normal_(0, checkpoint.config.get("initializer_range", 0.02), generator=generator).cpu()
+        return empty.normal_(mean, deviation, generator=generator).cpu()
 
     def write(file: str) -> None:
         # Tensor by tensor: safetensors' own writer wants a whole shard in memory, and may hold the interpreter's lock.
@@ -88,6 +95,22 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
     draft = folder / "index.unfinished"
     draft.write_text(json.dumps({"metadata": {"total_size": 2 * values}, "weight_map": files}))
     draft.rename(folder / INDEX)
+
+
+def _distributions(model: Architecture) -> dict[str, tuple[float, float]]:
+    """The mean and deviation of what is no matrix, such that rounding does not grow from layer to layer."""
+    if model.lacking:
+        return {key: (1, 0) for key, shape in model.shapes().items() if len(shape) == 1 and key.endswith(".weight")}
+    found = {}
+    for named in [model.outer_tensors(), *map(model.tensors, range(model.layers))]:
+        for part, (key, shape) in named.items():
+            if part.endswith("_norm"):
+                # Gemma leaves the scale of its scores to training. With ones, each query would see a single key.
+                unscaled = part == "q_norm" and model.attentions[0].scale == 1
+                found[key] = (shape[0] ** -0.5 if unscaled else 1) - model.norm_offset, 0.0
+            elif part in _PARTS:
+                found[key] = _PARTS[part]
+    return found
 
 
 def _byte_tokenizer(folder: Path) -> None:

@@ -136,6 +136,7 @@ def notes(record: Record) -> list[str]:
     if any(row["random_weights"] for row in rows):
         widths = sorted({row["vocabulary"] for row in rows if row["vocabulary_widened"]})
         lines.append("weights: random" + "".join(f", with the vocabulary widened to {each:,}" for each in widths))
+    lines += map(answered, record.get("samples", []))
     each = [row["job"] | row["plan"] | (row["tuning"] or {}) | _found(row) for row in rows]
     shared = {key: value for key, value in (each or [{}])[0].items() if all(own.get(key) == value for own in each)}
     lines.append(f"settings: {spelled(shared)}")
@@ -146,10 +147,15 @@ def notes(record: Record) -> list[str]:
     return [printable(line) for line in lines]
 
 
+def answered(sample: Mapping[str, Any]) -> str:
+    ending = f"could not generate: {sample['error']}" if sample["error"] else f"gives {sample['answer']!r}"
+    return f"{sample['model']} in {sample['weights']}: {sample['prompt']!r} {ending}"
+
+
 def spelled(settings: Mapping[str, Any]) -> str:
     words = {key: ",".join(map(str, value)) if isinstance(value, list) else value for key, value in settings.items()}
     return " ".join(f"{key.replace('_', '-')}={value}" for key, value in words.items() if value not in (None, ""))
 
 
 def _found(row: Row) -> dict[str, Any]:
-    return {key: row[key] for key in ("dtype", "adapted_modules") if key in row}
+    return {key: row[key] for key in ("dtype", "adapted_modules", "master_weights") if key in row}

@@ -19,26 +19,26 @@ from strop.training.card import peak_bytes, peak_host_bytes
 from strop.training.learner import Learner
 from strop.workflows.benchmark.arms import Arm, Timing
 from strop.workflows.benchmark.limit import clock, needed_operations
-from strop.workflows.benchmark.peers import Peer, import_peer
+from strop.workflows.benchmark.peer_models import import_peer
+from strop.workflows.benchmark.peers import Peer
 
 
 def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callable[[], None]) -> dict[str, Any]:
     if arm.engine != "strop":
         import_peer(arm, checkpoint)
     shape = architecture(checkpoint.config, checkpoint.name)
-    steps = _steps(arm.job, shape.vocabulary, timing.untimed + timing.timed)
+    steps = first_steps(arm.job, shape.vocabulary, timing.untimed + timing.timed)
     take_card()
 
     start = time.perf_counter()
-    engine: Learner | Peer
-    if arm.engine == "strop":
-        engine = Learner(arm.job, arm.plan, checkpoint, max(sum(map(len, step)) for step in steps))
+    engine = loaded(arm, checkpoint, steps)
+    if isinstance(engine, Learner):
         adapted, trainable = list(getattr(engine.trained, "by_projection", ())), engine.trained.count
-        weight_bytes = engine.model.weight_bytes
+        own: dict[str, Any] = {"weight_bytes": engine.model.weight_bytes, "master_weights": "fp32"}
     else:
-        engine = Peer(arm, checkpoint)
         adapted, trainable = engine.adapted, sum(parameter.numel() for parameter in engine.trained)
-        weight_bytes = engine.weight_bytes
+        own = {"weight_bytes": engine.weight_bytes, "master_weights": engine.master_weights}
+        own["tuning"] = asdict(engine.tuning)
     device = engine.card.device
     marks, scores = [clock(device)], []
     for documents in steps:
@@ -47,9 +47,9 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
 
     seconds = np.diff(marks)[timing.untimed :]
     tokens = np.array([score.tokens for score in scores[timing.untimed :]])
-    operations = np.array([needed_operations(shape, trainable, step) for step in steps[timing.untimed :]], float)
+    operations = np.array([needed_operations(arm.job, shape, step) for step in steps[timing.untimed :]], float)
     low, median, high = np.percentile(seconds, [0, 50, 100]).tolist()
-    return {
+    return own | {
         "dtype": engine.job.dtype,
         "plan": asdict(engine.plan),
         "tokens_per_second": float(np.median(tokens / seconds)),
@@ -67,15 +67,20 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
         "adapted_count": len(adapted),
         "parameters": shape.parameters,
         "trainable_parameters": trainable,
-        "trainable_share": trainable / (shape.parameters + trainable),
-        "weight_bytes": weight_bytes,
+        "trainable_share": trainable / (shape.parameters + trainable) if adapted else 1.0,
         "peak_bytes": peak_bytes(device),
         "peak_allocated_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         "peak_host_bytes": peak_host_bytes(),
     }
 
 
-def _steps(job: Job, vocabulary: int, count: int) -> list[list[Document]]:
+def loaded(arm: Arm, checkpoint: Checkpoint, steps: list[list[Document]]) -> Learner | Peer:
+    if arm.engine != "strop":
+        return Peer(arm, checkpoint)
+    return Learner(arm.job, arm.plan, checkpoint, max(sum(map(len, step)) for step in steps))
+
+
+def first_steps(job: Job, vocabulary: int, count: int) -> list[list[Document]]:
     """The steps that `train` would take on the data; without data, full rows of random tokens, all learned."""
     if job.data != ():
         examples = prepare(job).train

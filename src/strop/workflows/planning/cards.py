@@ -1,10 +1,11 @@
 """How fast a card multiplies and how fast it reads memory: from its data sheet, or timed here."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from strop.training.card import DTYPES, Card
+from strop.training.card import DTYPES, Card, this_card
 from strop.workflows.benchmark.limit import clock, sustained_rate
 
 # Usable GiB, compute capability, dense 16-bit TFLOP/s with fp32 sums, and GB/s.
@@ -29,19 +30,28 @@ _OF_OPERATIONS, _OF_BYTES = 0.685, 0.87
 class Rates:
     operations: float  # a second
     bytes: float
+    fp8_gain: float | None  # how many times as fast its products are in FP8, if it has them
 
 
 def from_sheet(name: str) -> tuple[Card, Rates]:
     memory, capability, teraflops, gigabytes = _SHEETS[name]
     card = Card(name.upper(), int(memory * 2**30), capability, triton=True, unified=name == "gb10")
-    return card, Rates(_OF_OPERATIONS * teraflops * 1e12, _OF_BYTES * gigabytes * 1e9)
+    return card, Rates(_OF_OPERATIONS * teraflops * 1e12, _OF_BYTES * gigabytes * 1e9, _fp8_gain(card))
 
 
-def timed(card: Card, dtype: str) -> Rates:
+def timed(dtype: str) -> dict[str, Any]:
+    """This machine's `card`, and its `rates` for a job's --dtype."""
+    card = this_card()
     source, target = torch.ones(2, 2**27, dtype=torch.uint8, device=card.device)
     target.copy_(source)
     start, copies = clock(card.device), 100 if card.capability else 3
     for _ in range(copies):
         target.copy_(source)
     moved = 2 * copies * len(source) / (clock(card.device) - start)
-    return Rates(sustained_rate(card.device, DTYPES[dtype]), moved)
+    operations = sustained_rate(card.device, DTYPES[card.arithmetic(dtype)])
+    return {"card": card, "rates": Rates(operations, moved, _fp8_gain(card))}
+
+
+def _fp8_gain(card: Card) -> float | None:
+    """From Ada on, each data sheet gives FP8 twice the 16-bit rate. An H100 sustains 1,283 TFLOP/s against 681."""
+    return 1.88 if card.capability and card.capability >= (8, 9) else None

@@ -5,51 +5,86 @@ from collections.abc import Sequence
 from strop.corpus.document import Document
 from strop.corpus.packing import share_out
 from strop.job import Job
+from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.linear import margin_for
-from strop.models.adapters import targeted, trainable_parameters
-from strop.models.shape import Architecture, DeltaShape
+from strop.models.adapters import targeted
+from strop.models.shape import Architecture, AttentionShape, DeltaShape
 from strop.training.card import DTYPES, Card
 from strop.training.route import Route
-from strop.workflows.benchmark.limit import mixing_operations
+from strop.training.trainee import trainable
+from strop.workflows.benchmark.limit import mixing_operations, product_operations
 from strop.workflows.planning.cards import Rates
 
-# These come from profiles on an H100. First, the share of the products' rate at which each attention kernel works.
-_ATTENTION = {"cudnn": 0.52, "triton": 0.35, "plain": 0.28}
+# These come from profiles on an H100. First, the share of the products' rate that each attention kernel nears on long
+# documents, and the reach in tokens at which it has half of that.
+_ATTENTION, _HALF_REACH = {"cudnn": 0.66, "triton": 0.43, "plain": 0.34}, 900
 _DELTA_RULE = 0.16
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
-_HOST_SECONDS = 0.004  # for Python to launch one layer's kernels, both ways
+_LAUNCH_SECONDS = 65e-6  # of Python's, for each kernel that no graph replays
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
+_UPDATE_BYTES = {"adamw": 38, "adamw8bit": 26}  # to zero, measure and apply the gradient of one weight
 
 
 def step_seconds(
     job: Job, model: Architecture, route: Route, card: Card, rates: Rates, documents: Sequence[Document]
 ) -> float:
-    size, linears = DTYPES[job.dtype].itemsize, list(model.all_linears())
-    frozen = sum(joined.size for joined in linears)
-    trainable, again = trainable_parameters(job, linears), 1 + _FORWARD * route.recomputed / model.layers
+    size, blocks = DTYPES[job.dtype].itemsize, sum(joined.size for joined in model.all_linears())
     traffic = size * (_PLAIN_TRAFFIC if route.eager else 1) / rates.bytes
-    per_token = (4 * frozen + 6 * trainable) / rates.operations + _values_moved(job, model) * traffic
-    per_target = model.vocabulary * (4 * model.width / rates.operations + 3 * traffic)
-    expanding = 0 if job.weights == "bf16" else 2 * 1.25 * frozen * traffic
+    in_blocks, in_head = product_operations(job, model, rates.fp8_gain or 1)
+    per_token = in_blocks / rates.operations + _values_moved(job, model) * traffic
+    per_target = in_head / rates.operations + 3 * model.vocabulary * traffic
+    per_pass = 2 * 1.25 * blocks * traffic * _expands(job, rates)
+    forward, launches = _FORWARD, _launches(job, model, rates)
+    if job.method == "full":  # each pass adds to every gradient in fp32, and each slice of the loss to the head's
+        per_pass, forward = 8 * blocks / rates.bytes, 0.75 * _FORWARD
+        per_target += 8 * model.vocabulary * model.width / route.loss_rows / rates.bytes
+    again = 1 + forward * route.recomputed / model.layers
+    wide = sum(attention.size > LARGEST_HEAD for attention in model.attentions)
 
-    seconds = 22 * 4 * trainable / rates.bytes  # clipping and AdamW
+    seconds = _UPDATE_BYTES[job.optimizer] * trainable(job, model) / rates.bytes
     for some in share_out(documents, route.capacity):
-        kernel = route.kernel(map(len, some))
-        mixing = sum(
-            3 * mixing_operations(block.mixer, len(document))
-            / (_DELTA_RULE if isinstance(block.mixer, DeltaShape) else _ATTENTION[kernel])
-            for block in model.blocks
-            for document in some
-        )  # fmt: skip
-        layers = sum(map(len, some)) * per_token + expanding + mixing / rates.operations
-        host = 0 if route.graphs or not card.capability else _HOST_SECONDS * model.layers
+        tokens, kernel = sum(map(len, some)), route.kernel(map(len, some))
+        mixing = sum(_mixing_cost(block.mixer, len(document), kernel) for block in model.blocks for document in some)
+        layers = tokens * per_token + per_pass + mixing / rates.operations
+        strips = wide * tokens / 512
+        host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 10 * strips)
         seconds += again * max(layers, host) + per_target * sum(int(document.learned.sum()) for document in some)
     return seconds
 
 
+def _expands(job: Job, rates: Rates) -> bool:
+    """Whether each product first writes its weight out in 16 bits."""
+    return job.weights != "bf16" and not (job.weights == "fp8" and rates.fp8_gain)
+
+
+def _mixing_cost(mixer: AttentionShape | DeltaShape, length: int, kernel: str) -> float:
+    """Of one layer on one document, both ways, in operations at the products' rate."""
+    if isinstance(mixer, DeltaShape):
+        return 3 * mixing_operations(mixer, length) / _DELTA_RULE
+    reach = min(2 * (mixer.window or length), length)  # twice the keys that a query sees on average
+    if kernel == "cudnn" and (mixer.size > LARGEST_HEAD or length > (mixer.window or length)):
+        kernel = "triton"
+    return 3 * mixing_operations(mixer, length) / _ATTENTION[kernel] * (1 + _HALF_REACH / reach)
+
+
+def _adapted(job: Job, model: Architecture) -> set[str]:
+    return set(targeted(job.targets, model.all_linears()) if job.method == "lora" else ())
+
+
+def _launches(job: Job, model: Architecture, rates: Rates) -> int:
+    """About how many kernels a pass launches, both ways."""
+    chosen = _adapted(job, model)
+    count = sum(14 + 7 * model.sandwich + 12 * isinstance(block.mixer, DeltaShape) for block in model.blocks)
+    for joined in model.all_linears():
+        count += 2 + (job.method == "full") + 2 * len(joined.outputs) * _expands(job, rates)
+        if adapted := len(chosen & joined.outputs.keys()):
+            count += 7 + adapted + 4 * bool(job.dropout)
+    return count
+
+
 def _values_moved(job: Job, model: Architecture) -> int:
     """What a token reads and writes outside the big products and attention, both ways."""
-    chosen, values = set(targeted(job.targets, model.all_linears())), 0
+    chosen, values = _adapted(job, model), 0
     for block in model.blocks:
         mixer = block.mixer
         heads = (mixer.heads + 2 * mixer.key_heads) * mixer.size

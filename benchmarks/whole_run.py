@@ -1,0 +1,98 @@
+"""Predict a run with `strop plan --measure`, train it, and see whether its speed and memory stayed flat.
+
+    python benchmarks/whole_run.py MODEL DATA --config RECIPE --out FILE
+
+It takes the job and plan options of `strop train`, and `--sweep`. The run itself is deleted. With `--bench`, the record
+also gives what `strop bench` finds for the same job.
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from script import main
+
+import strop
+from strop.job import Job, Plan, RunError
+from strop.job.settings import Settings, option
+from strop.training.folder import CHECKPOINTS, METRICS
+from strop.training.progress import say
+from strop.workflows.benchmark import records
+from strop.workflows.benchmark.arms import Sweep, arms
+from strop.workflows.benchmark.processes import run_one
+
+PARTS = 10
+KEPT = ("steps", "loss", "tokens", "tokens_per_second", "peak_bytes", "seconds", "seconds_by_part", "plan")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked(Settings):
+    out: str = option(help="a JSON file for the record")
+    bench: bool = option(False, help="run strop bench too")
+
+
+def watched(job: Job, plan: Plan, folder: Path, take_card: Callable[[], None]) -> dict[str, Any]:
+    """The run's summary, and each tenth of its steps. Nothing here imports torch, so that the run starts cold."""
+    samples, done = [], threading.Event()
+
+    def sample() -> None:
+        if (folder / METRICS).exists() and (written := (folder / METRICS).stat().st_size):
+            host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            samples.append((written, sys.modules["torch"].cuda.max_memory_reserved() or host, host))
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            sample()
+
+    take_card()
+    threading.Thread(target=watch, daemon=True).start()
+    summary = strop.train(job, folder, plan=plan)
+    done.set()
+    sample()
+    lines, parts = (folder / METRICS).read_bytes().splitlines(keepends=True), []
+    ends = sorted({len(lines) * (part + 1) // PARTS for part in range(PARTS)} - {0})
+    for start, end in zip([0, *ends], ends, strict=False):
+        steps, written = [json.loads(line) for line in lines[start:end]], sum(map(len, lines[:end]))
+        speed = sum(s["tokens"] for s in steps) / sum(s["tokens"] / s["tokens_per_second"] for s in steps)
+        _, card, host = next(each for each in samples if each[0] >= written)
+        parts.append({"step": end, "tokens_per_second": speed, "peak_bytes": card, "peak_host_bytes": host})
+    saved = sorted(path.name for path in folder.glob(f"{CHECKPOINTS}/*"))
+    return {key: summary[key] for key in KEPT} | {"parts": parts, "checkpoints": saved, "device": summary["device"]}
+
+
+def whole_run(sweep: Sweep, asked: Asked, job: Job, plan: Plan) -> None:
+    from strop.workflows.benchmark import groundwork
+
+    every, record = arms(job, plan, replace(sweep, engine=["strop"])), records.new_record("whole-run")
+    for arm in every:
+        (model,) = groundwork.models([arm], scratch=arm.job.method == "full")
+        row = arm.described() | model.described()
+        try:
+            guess = strop.plan(arm.job, plan=arm.plan, measure=True)  # which writes any random weights
+            row["predicted"] = {key: guess[key] for key in ("seconds", "seconds_by_part", "peak_bytes")}
+            real = replace(arm.job, model=model.checkpoint.name) if model.unwritten else arm.job
+            with tempfile.TemporaryDirectory() as scratch:
+                row |= run_one(partial(watched, real, arm.plan, Path(scratch, "run")))
+            record["card"] = {"name": row.pop("device")}
+            if asked.bench:
+                (timed,) = strop.bench(arm.job, plan=arm.plan, timed=30)["rows"]
+                row["bench_tokens_per_second"] = timed["tokens_per_second"]
+            say(f"{arm.label}: {row['seconds']:.1f} s, and {guess['seconds']:.1f} s predicted")
+        except RunError as error:
+            row |= {"status": "error", "error": str(error)}
+            say(f"{arm.label}: {error}")
+        record["rows"].append(row)
+        records.save(record, Path(asked.out))
+
+
+if __name__ == "__main__":
+    from whole_run import whole_run  # the other processes find its functions under this name
+
+    main(whole_run, {"rows": Sweep, "record": Asked, "job": Job, "plan": Plan})

@@ -1,0 +1,167 @@
+"""A whole run's time, part by part, from a few seconds of it."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import count, cycle
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from strop.corpus.cache import cached
+from strop.corpus.document import Document
+from strop.corpus.packing import share_out
+from strop.corpus.store import Examples
+from strop.job import Job, Plan, RunError
+from strop.models.checkpoint import Checkpoint
+from strop.training.card import peak_bytes, this_card
+from strop.training.checkpoints import Tally
+from strop.training.learner import Learner
+from strop.training.saving import USUAL_SECONDS, Saver
+from strop.workflows.benchmark import groundwork, shapes
+from strop.workflows.benchmark.arms import Arm, Tuning
+from strop.workflows.benchmark.limit import clock, needed_operations
+from strop.workflows.benchmark.processes import holding_card, run_one
+from strop.workflows.planning.work import Work, work
+from strop.workflows.train import train
+
+# Steps are timed until there are so many and they have taken so many seconds: either pair will do.
+_ENOUGH = (10, 5), (2, 60)
+_SURVEYED_STEPS, _SURVEYED_TOKENS = 512, 2**25
+_HELD_OUT_PASSES = 16
+_START_PARTS = "imports", "data", "loading", "compiling", "saving"
+
+
+def measured(job: Job, plan: Plan, tokens: float | None) -> dict[str, Any]:
+    """What `train` would report of its plan, memory and time, if it ran next."""
+    (model,) = groundwork.models([Arm("strop", job, plan, Tuning(), "strop")], scratch=job.method == "full")
+    with tempfile.TemporaryDirectory(dir=cached("trials", [], lambda folder: None)) as folder:
+        try:
+            found = run_one(partial(_trial, job, plan, model.checkpoint, model.unwritten, tokens, Path(folder)))
+            parts = found["seconds_by_part"]
+            parts["start"] += found["import_seconds"]
+            # That start may have filled caches that the run will find. Where it matters, start as a run does.
+            if job.data != () and parts["start"] > 0.02 * sum(parts.values()):
+                brief = replace(
+                    job, steps=1, epochs=None, holdout=0, eval_data=(), save_every=None, track=(), push=None
+                )
+                brief = replace(brief, model=model.checkpoint.name) if model.unwritten else brief
+                run = partial(train, brief, Path(folder, "run"), plan=Plan(**found["plan"]))
+                real = run_one(partial(holding_card, run))["seconds_by_part"]
+                parts["start"] = sum(real[part] for part in _START_PARTS)
+        except RunError as error:
+            raise RunError(f"The steps could not be timed: {error}") from None
+    return {key: found[key] for key in ("plan", "peak_bytes", "tokens_per_second", "seconds_by_part")}
+
+
+def _trial(
+    job: Job,
+    plan: Plan,
+    checkpoint: Checkpoint,
+    unwritten: bool,
+    tokens: float | None,
+    folder: Path,
+    take_card: Callable[[], None],
+) -> dict[str, Any]:
+    whole = work(job, tokens)
+    take_card()
+    if unwritten:
+        shapes.fill(checkpoint, this_card().device)
+    begun = perf_counter()
+    learner = Learner(job, plan, checkpoint, whole.most_tokens)
+    learner.warm_up()
+    start = clock(learner.card.device) - begun
+    with closing(Saver(learner, folder, None)) as saver:
+        trial = _Trial(learner, saver, whole)
+        speed, one_off = trial.steps()
+        steps = one_off + (whole.tokens or 0) / speed
+        saves = (whole.steps or 0) // job.save_every if job.save_every else int(steps // USUAL_SECONDS)
+        at_the_end = bool(job.save_every and whole.steps and whole.steps % job.save_every == 0)
+        held_out = whole.data and whole.data.held_out
+        evaluating = trial.evaluation(held_out, times=2 + saves - at_the_end) if held_out else 0.0
+        saving = trial.saves(saves, at_the_end, interval=steps / saves) if saves else 0.0
+        start += trial.timed(partial(saver.finish, Tally()))
+    return {
+        "plan": asdict(learner.plan),
+        "peak_bytes": peak_bytes(learner.card.device),
+        "tokens_per_second": whole.tokens / steps if whole.tokens else speed,
+        "seconds_by_part": {"start": start, "steps": steps, "evaluating": evaluating, "saving": saving},
+    }
+
+
+class _Trial:
+    def __init__(self, learner: Learner, saver: Saver, whole: Work) -> None:
+        self.learner, self.saver, self.whole = learner, saver, whole
+        self.seconds: dict[int, float] = {}  # of each timed step, with nothing in it done for the first time
+        self.sizes: set[tuple[int, str]] = set()  # of the run's graphs
+        self.capture = 0.0  # the seconds that one takes
+
+    def timed(self, action: Callable[[], Any]) -> float:
+        start = perf_counter()
+        action()
+        return clock(self.learner.card.device) - start
+
+    def step(self, number: int) -> float:
+        """At a rate of zero, which takes as long and cannot diverge."""
+        return self.timed(lambda: self.saver.note(asdict(self.learner.step(self.whole.documents(number), 0.0))))
+
+    def graphs(self, documents: Sequence[Document]) -> set[tuple[int, str]]:
+        route, most = self.learner.route, self.whole.most_tokens
+        passes = ([len(each) for each in some] for some in share_out(documents, min(route.capacity, most)))
+        return {(route.size(lengths, most), route.kernel(lengths)) for lengths in passes if route.graphs}
+
+    def steps(self) -> tuple[float, float]:
+        """The run's steady tokens a second, and its seconds for what is done once: the first step, and new graphs."""
+        learner, whole, costs, graphs, tokens = self.learner, self.whole, {}, {}, 0
+        for number in range(1, min(whole.steps or _SURVEYED_STEPS, _SURVEYED_STEPS) + 1):
+            documents = whole.documents(number)
+            costs[number] = needed_operations(learner.job, learner.architecture, documents)
+            graphs[number], tokens = self.graphs(documents), tokens + sum(map(len, documents))
+            if tokens > _SURVEYED_TOKENS:
+                break
+        self.sizes, ranked = set().union(*graphs.values()), sorted(costs, key=costs.__getitem__)
+
+        extras: list[tuple[float, int]] = []  # what a step took more the first time, and how many graphs were new
+        met: set[tuple[int, str]] = set()
+        for number in _spread(ranked):
+            seconds = self.step(number)
+            if (new := graphs[number] - met) or not extras:
+                extras.append((seconds - (seconds := self.step(number)), len(new)))
+                met |= new
+            self.seconds[number] = seconds
+            if any(len(self.seconds) >= steps and sum(self.seconds.values()) >= least for steps, least in _ENOUGH):
+                break
+        self.capture = max(sum(extra for extra, _ in extras[1:]), 0) / max(sum(new for _, new in extras[1:]), 1)
+        one_off = max(sum(extra for extra, _ in extras), 0) + self.capture * len(self.sizes - met)
+        seconds_an_operation = sum(self.seconds.values()) / sum(costs[number] for number in self.seconds)
+        return tokens / (seconds_an_operation * sum(costs.values())), one_off
+
+    def evaluation(self, examples: Examples, times: int) -> float:
+        total, capacity = int(examples.lengths.sum()), min(self.learner.route.capacity, self.whole.most_tokens)
+        documents = examples.documents(range(0, len(examples), math.ceil(total / (_HELD_OUT_PASSES * capacity))))
+        self.learner.evaluate(documents)
+        once = self.timed(partial(self.learner.evaluate, documents)) * total / sum(map(len, documents))
+        return times * once + self.capture * len(self.graphs(documents) - self.sizes)
+
+    def saves(self, saves: int, at_the_end: bool, interval: float) -> float:
+        """A save is written while steps go on, and slows them. One at the end is waited for whole."""
+        whole = self.timed(lambda: (self.saver.save(Tally()), self.saver.wait()))  # type: ignore[func-returns-value]
+        steps, alone = cycle(self.seconds), 0.0
+        self.step(next(steps))  # else there is nothing new to save
+        beside = self.timed(partial(self.saver.save, Tally()))
+        while alone < min(2 * whole, interval):
+            beside, alone = beside + self.step(number := next(steps)), alone + self.seconds[number]
+        return at_the_end * whole + (saves - at_the_end) * max(beside + self.timed(self.saver.wait) - alone, 0)
+
+
+def _spread(ranked: Sequence[int]) -> Iterator[int]:
+    """Each once, from the middle one on, in an order of which any beginning samples them all evenly."""
+    left = dict(enumerate(ranked))
+    for index in count():
+        if not left:
+            return
+        if (place := int((0.5 + index * 0.6180339887) % 1 * len(ranked))) in left:
+            yield left.pop(place)
