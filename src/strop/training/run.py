@@ -74,7 +74,7 @@ def run(
     watch.lap("imports")
 
     data = prepared()
-    steps, longest = step_count(job, len(data.train)), _longest_document(job, model, data)
+    steps, longest = step_count(job, len(data.train)), longest_document(job, model, data)
     most_tokens = max(most_step_tokens(data.train.lengths, job.batch, job.seed, steps), longest)
     watch.lap("data")
     pusher = Pusher(folder, job.push) if job.push else None
@@ -142,7 +142,7 @@ def _train(
         write(folder / SUMMARY, summary)  # last, since it marks the run as finished
 
 
-def _longest_document(job: Job, model: Architecture, data: Prepared) -> int:
+def longest_document(job: Job, model: Architecture, data: Prepared) -> int:
     """A bound on the tokens of one document, having checked that the model can read them."""
     if data.largest_id >= model.vocabulary:
         raise UserError(
