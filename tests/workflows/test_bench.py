@@ -74,7 +74,7 @@ def test_mistakes_stop_before_any_row(shape, small_job, monkeypatch, capsys):
         (["--out", f"{shape}/record.json"], "cannot write"),
         (["--price", "1"], "Add --tokens"),
         (["--sweep", "targets=attn,nothing"], "matches no linear layer"),
-        (small_job.data, "Give --tokenizer"),
+        (small_job.data, "Give one with --tokenizer"),
     ]:
         assert main(["bench", shape, *arguments]) == 2
         assert message in capsys.readouterr().err

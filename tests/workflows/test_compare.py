@@ -68,7 +68,7 @@ def test_mistakes_leave_no_folder(job, tmp_path):
         ({}, tmp_path / "new", {"sweep": ["seed=1,2"], "seeds": 2}, "both set the seed"),
         ({"data": ()}, tmp_path / "new", {}, "DATA is missing"),
         ({"push": "me/model"}, tmp_path / "new", {}, "--push"),
-        ({"model": f"{job.model}/config.json"}, tmp_path / "new", {}, "is a file"),
+        ({"model": f"{job.model}/config.json"}, tmp_path / "new", {}, "is a config"),
     ]:
         with pytest.raises(strop.UserError, match=message):
             strop.compare(replace(job, **changes), out, **options)

@@ -11,7 +11,8 @@ from strop.workflows.benchmark.arms import Sweep, arms
 from strop.workflows.benchmark.peer_models import import_peer
 from strop.workflows.benchmark.peers import Peer
 
-FAMILIES = {"gemm": tiny.GEMMA_SMALL, "qwen": tiny.QWEN35}
+# On a CPU, bitsandbytes expands rows of fewer than 64 weights wrongly.
+FAMILIES = {"gemm": tiny.GEMMA_SMALL | {"hidden_size_per_layer_input": 64}, "qwen": tiny.QWEN35}
 STEPS = [reference.documents([9, 30, 17, 30, 4], seed=1), reference.documents([32, 32, 32], seed=2)]
 
 

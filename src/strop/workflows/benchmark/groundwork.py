@@ -8,15 +8,15 @@ from typing import Any
 
 import strop
 from strop.corpus.prepare import Prepared, prepare
-from strop.corpus.sources import token_places
 from strop.corpus.tokenizer import saved_tokenizer
-from strop.job import Job, UserError
+from strop.job import Job
 from strop.job.source import bare_config, read_json
 from strop.models.adapters import targeted
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.families import architecture
 from strop.training.card import DTYPES, this_card
 from strop.training.progress import say
+from strop.training.run import longest_document
 from strop.training.trainee import check_method
 from strop.workflows.benchmark import shapes
 from strop.workflows.benchmark.arms import Arm, bare, without_paths
@@ -53,8 +53,8 @@ def models(arms: Sequence[Arm], scratch: bool = False) -> list[Model]:
         if job.method == "lora":
             targeted(job.targets, shape.all_linears())
         data = prepare(job) if job.data != () else None
-        if data and (largest := data.largest_id) >= shape.vocabulary:
-            raise UserError(f"the data has token {largest}, which {job.model} lacks. Use the model's own tokenizer.")
+        if data:
+            longest_document(job, shape, data)
         result.append(replace(model, data=data))
     for model in found.values():
         if not (model.unwritten or model.checkpoint.bare):
@@ -65,8 +65,6 @@ def models(arms: Sequence[Arm], scratch: bool = False) -> list[Model]:
 def _model(arm: Arm) -> Model:
     if bare_config(arm.job.model) is None:
         return Model(find(arm.job.model))
-    if arm.job.data != () and not arm.job.tokenizer and not token_places(arm.job.data):
-        raise UserError(f"{arm.job.model} is a config, so it has no tokenizer to read DATA with. Give --tokenizer.")
     checkpoint = shapes.outline(arm.job)
     say(f"random weights for {bare(arm.job.model)}: {checkpoint.name}")
     return Model(checkpoint, unwritten=True)

@@ -4,7 +4,6 @@ import json
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from strop.job.source import bare_config, read_json
 from strop.models.checkpoint import INDEX, Checkpoint
 from strop.models.families import architecture
 from strop.models.shape import Architecture
+from strop.models.writing import serialised
 
 # The delta rule's state then lasts for tens or hundreds of tokens, as in a trained model.
 _PARTS = {"scale": (1, 0), "out_weight": (1, 0), "taps": (0, 0.5), "log_rate": (0, 1), "step_bias": (-4, 0)}
@@ -63,32 +63,22 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
     if (folder / INDEX).exists():
         return
     model = architecture(checkpoint.config, checkpoint.name)
-    shapes, special = model.shapes(), _distributions(model)
+    like = {key: torch.empty(shape, dtype=torch.bfloat16, device="meta") for key, shape in model.shapes().items()}
+    special = _distributions(model)
     usual = checkpoint.config.get("text_config", checkpoint.config).get("initializer_range", 0.02)
     files, values = {}, 0
-    for key, shape in shapes.items():
+    for key in like:
         files[key] = f"model-{values // _SHARD_VALUES:05}.safetensors"
-        values += prod(shape)
+        values += like[key].numel()
 
     def tensor(key: str) -> torch.Tensor:
         mean, deviation = special.get(key, (0, usual))
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
-        empty = torch.empty(shapes[key], dtype=torch.bfloat16, device=device)
-        return empty.normal_(mean, deviation, generator=generator).cpu()
+        return torch.empty_like(like[key], device=device).normal_(mean, deviation, generator=generator)
 
     def write(file: str) -> None:
-        # Tensor by tensor: safetensors' own writer wants a whole shard in memory, and may hold the interpreter's lock.
-        keys, end = [key for key in shapes if files[key] == file], 0
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        for key in keys:
-            span = end, (end := end + 2 * prod(shapes[key]))
-            header[key] = {"dtype": "BF16", "shape": shapes[key], "data_offsets": span}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
         with open(folder / file, "wb") as out:
-            out.write(len(text).to_bytes(8, "little") + text)
-            for key in keys:
-                out.write(tensor(key).view(torch.uint8).numpy().data)
+            out.writelines(serialised({key: like[key] for key in like if files[key] == file}, tensor))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, dict.fromkeys(files.values())))
