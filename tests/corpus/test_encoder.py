@@ -29,6 +29,17 @@ def test_loss_on(seen, loss_on, expected):
     assert seen(TWO_TURNS, loss_on=loss_on) == [expected]
 
 
+def test_an_answer_that_is_cut_off_is_not_taught_to_stop(seen):
+    def rows(*flags):
+        answers = [{"role": "assistant", "content": text, "cut_off": flag} for text, flag in flags]
+        return [{"messages": [each for answer in answers for each in ({"role": "user", "content": "Q"}, answer)]}]
+
+    assert seen(rows(("A ", True), ("B", False))) == ["user:Q|assistant:«A »|user:Q|assistant:«B|»"]
+    assert seen(rows(("", True), ("B", None))) == ["user:Q|assistant:|user:Q|assistant:«B|»"]
+    with pytest.raises(UserError, match="has cut_off 'yes'"):
+        seen(rows(("A", "yes")))
+
+
 def test_generation_markers_change_nothing(seen, write):
     body = "<|start|>{{ m.role }}\n{% generation %}{{ m.content }}<|end|>\n{% endgeneration %}"
     assert seen(TWO_TURNS, template=write("t.jinja", LOOP.replace("BODY", body))) == seen(TWO_TURNS)

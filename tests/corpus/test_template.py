@@ -130,6 +130,26 @@ def as_decoded(style, texts):
     return [text.replace(" ", "") if style == "prepend" else text for text in texts]
 
 
+@every_template
+def test_an_answer_that_is_cut_off_ends_where_its_text_does(family, name):
+    _, tokenizer, encoder = family(name)
+
+    def learned(answer):
+        encoded = encoder(python_rows("rows", [{"messages": [user("Q"), answer | {"cut_off": True}]}]))
+        return tokenizer.decode([token for token, wanted in zip(encoded.ids, encoded.learned, strict=True) if wanted])
+
+    plain, thought, _ = ANSWERS[name]
+    opens_thought = plain.startswith("\n</think>")  # so that what the model writes first is reasoning
+    assert learned(assistant("A ")) == ("" if opens_thought else plain.partition("A")[0]) + "A "
+    if thought:
+        assert learned(assistant("A", reasoning_content="R")) == thought.partition("A")[0] + "A"
+        assert learned(assistant("", reasoning_content="R")) == thought.partition("R")[0] + "R"
+    if thought and "</think>" in thought:
+        assert learned(assistant("<think>\nR")) == thought.partition("R")[0] + "R"
+        assert learned(assistant("<think>\nR\n</think>\n\nA")) == thought.partition("A")[0] + "A"
+        assert learned(assistant("<think>\n\n</think>\n\nA")) == plain.partition("A")[0] + "A"
+
+
 def test_every_template_is_listed(shared):
     assert sorted(ANSWERS) == sorted(path.stem for path in (shared / "templates").glob("*.jinja"))
 

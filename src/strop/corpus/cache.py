@@ -12,7 +12,7 @@ from typing import Any
 from strop.job import UserError
 
 # Raise it with any change to what is stored, or to the tokens and masks that a row gives.
-FORMAT = 5
+FORMAT = 6
 
 
 def file_digest(path: Path) -> str:

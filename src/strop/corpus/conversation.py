@@ -15,6 +15,7 @@ class Refused(BadRow):
 @dataclass(frozen=True, slots=True)
 class Conversation:
     # As chat templates take them: role, content as text, and perhaps reasoning_content, tool_calls, name, tool_call_id.
+    # An answer that is unfinished has cut_off.
     messages: list[dict[str, Any]]
     # Positions of the answers that may be learned.
     answers: list[int]

@@ -144,6 +144,10 @@ class Encoder:
         documents: list[Draft] = []
         for position in answers:
             prompt, answer = template.turn(messages, position, tools, notes)
+            if messages[position].get("cut_off"):
+                notes.add("have an answer that is cut off, and learned without a stop token")
+                if not answer:
+                    continue
             context, ids = vocabulary.encode(prompt, limit), vocabulary.encode(prompt + answer, limit)
             if len(context) >= limit:
                 notes.add(CUT)
@@ -152,7 +156,7 @@ class Encoder:
             # its stop token finds it only after a space.
             if ids[: len(context)] != context or (len(ids) <= limit and ids[-1] not in self._stops):
                 ids = context + vocabulary.continuation(answer)
-            if not messages[position]["content"].strip() and "tool_calls" not in messages[position]:
+            if not (messages[position]["content"].strip() or messages[position].keys() & {"tool_calls", "cut_off"}):
                 notes.add("have an empty answer, which teaches the model to stop at once")
             if messages[position - 1]["role"] == "user" and not messages[position - 1]["content"].strip():
                 notes.add("have an empty prompt")

@@ -100,6 +100,8 @@ def _message(entry: Any) -> dict[str, Any]:
         content = _dumped(content)
     if content is not None or not (len(message) > 2 or "content" in entry):
         message["content"] = as_text(content, f"the content of the {role} message")
+    if role == "assistant" and _is_cut_off(entry):
+        message["cut_off"] = True
     return message | {key: str(entry[key]) for key in ("name", "tool_call_id") if entry.get(key)}
 
 
@@ -110,6 +112,13 @@ def _wanted(entry: dict[str, Any]) -> bool:
     if weight not in (0, "0"):
         raise BadRow(f"a message has the weight {weight!r:.20}. Give 1 to learn it, or 0 to keep it as context.")
     return False
+
+
+def _is_cut_off(entry: dict[str, Any]) -> bool:
+    flag = entry.get("cut_off")
+    if not (absent(flag) or flag in (False, True)):
+        raise BadRow(f"a message has cut_off {flag!r:.20}. Give true if the answer is unfinished, or else false.")
+    return flag == 1
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:

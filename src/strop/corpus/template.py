@@ -15,6 +15,7 @@ from strop.job import UserError
 
 Message = dict[str, Any]
 _OTHER = "Use another model, or --template."
+_END = "\ufdd2"  # a Unicode noncharacter, which marks where an unfinished answer ends
 
 _QUESTION = {"role": "user", "content": "Probe question"}
 _ANSWER = {"role": "assistant", "content": "Probe answer"}
@@ -40,6 +41,7 @@ class Template:
         # What the generation prompt writes beyond the opening of a finished answer, such as "<think>\n".
         self._prefill = prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
         self._opens_thought = self._prefill.strip() == "<think>"
+        self._starts_in_thought = prompt.rstrip().endswith("<think>")
 
         tail = whole.rpartition(_ANSWER["content"])[2]
         closers = [token for token in added if token in tail]
@@ -99,6 +101,9 @@ class Template:
     def turn(self, messages: list[Message], position: int, tools: Any, notes: set[str]) -> tuple[str, str]:
         """The context of the answer at `position`, and the answer as the model should write it, with its stop token."""
         history, message = messages[:position], messages[position]
+        if message.get("cut_off"):
+            context, answer = self.turn([*history, self._marked(message)], position, tools, notes)
+            return context, answer.rpartition(_END)[0]
         if self._opens_thought:
             message = self._parted(message)
         reasoning = message.get("reasoning_content", "").strip()
@@ -113,6 +118,12 @@ class Template:
             if self._split(history, fewer, tools, bool(reasoning))[1] == answer:
                 raise BadRow("the chat template writes only one tool call to a message. Give each call its own.")
         return context, self._stopped(answer)
+
+    def _marked(self, message: Message) -> Message:
+        """An unfinished answer as a whole one, with a mark where it ends: the template closes all that is open."""
+        message = self._parted(message) if self._opens_thought else message
+        last = "content" if message["content"] else "reasoning_content"
+        return _aliased(message | {last: message.get(last, "") + _END, "cut_off": False})
 
     def _split(self, history: list[Message], message: Message, tools: Any, thinking: bool) -> tuple[str, str]:
         context = prompt = self.render(history, tools, True, thinking)
@@ -138,10 +149,13 @@ class Template:
     def _parted(self, message: Message) -> Message:
         """With reasoning that is written into the content moved to its own field."""
         thought, closed, content = message["content"].lstrip().partition("</think>")
-        if not closed or "reasoning_content" in message or not (self._knows_think or thought.startswith("<think>")):
+        opened, cut_off = thought.startswith("<think>"), message.get("cut_off")
+        thinks = (opened or self._knows_think) if closed else cut_off and (opened or self._starts_in_thought)
+        if not thinks or "reasoning_content" in message:
             return message
         thought = thought.removeprefix("<think>").strip("\n")
-        return message | {"content": content.lstrip("\n")} | ({"reasoning_content": thought} if thought else {})
+        reasoning = {"reasoning_content": thought} if thought or cut_off else {}
+        return message | {"content": content.lstrip("\n")} | reasoning
 
 
 def _aliased(message: Message) -> Message:
