@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from strop.kernels.adamw import AdamW
 from strop.kernels.adapter import Adapter
 from strop.kernels.attention import Layout, attend
 from strop.kernels.convolution import convolve
@@ -33,12 +34,20 @@ def launch_everything(dtype, with_products):
         backward([y], [y.detach()])
 
     bounds = torch.zeros(3, dtype=torch.int32)
-    layout, update = Layout(bounds, bounds, "triton", (3,)), Update(new(3, 4096), new(4096).data, new(1).data)
-    both_ways(torch.add(*add_norm(new(3, 4096), update, new(4096).data, 1e-6)))
+    layout = Layout(bounds, bounds, "triton", (3,))
+    for trained in (False, True):
+
+        def small(*shape, trained=trained):
+            return new(*shape).requires_grad_(trained)
+
+        both_ways(torch.add(*add_norm(new(3, 4096), Update(new(3, 4096), small(4096), new(1).data), small(4096), 1e-6)))
+        both_ways(*split_heads(new(3, 4096), (Heads(0, 16, small(256), True),), 256, torch.zeros(3, 64), 1e-6))
+        both_ways(convolve(new(3, 1024), small(4, 1024), layout, 128, 4))
+        both_ways(gated_norm(new(3, 4, 128), new(3, 512), small(128), 1e-6))
+    for in_bytes in (False, True):
+        values = torch.zeros(1024)
+        AdamW(values, values.to(dtype), 512, (0.9, 0.99), 0.1, in_bytes).update(values.clone(), 1.0, 1, 0.1)
     both_ways(gate(new(3, 6144), gelu=True))
-    both_ways(*split_heads(new(3, 4096), (Heads(0, 16, new(256).data, True),), 256, torch.zeros(3, 64), 1e-6))
-    both_ways(convolve(new(3, 1024), new(4, 1024).data, layout, 128, 4))
-    both_ways(gated_norm(new(3, 4, 128), new(3, 512), new(128).data, 1e-6))
     drop(new(3, 1024).data, Dropout(noise_for(0, 0.1), 1))
     head_loss(new(3, 16).data, Head(new(32000, 16).data, cap=30.0), torch.zeros(3, dtype=torch.int64), 1.0, 3)
     packed = pack(torch.randn(256, 256), "nf4")
