@@ -11,6 +11,8 @@ from triton.backends.compiler import GPUTarget
 from strop.kernels.adamw import AdamW
 from strop.kernels.adapter import Adapter
 from strop.kernels.attention import Layout, attend
+from strop.kernels.binary import Binary, Prepared
+from strop.kernels.binary_block import Block, Setting, block_tuned
 from strop.kernels.convolution import convolve
 from strop.kernels.delta import delta_rule
 from strop.kernels.dropout import Dropout, drop, noise_for
@@ -22,8 +24,25 @@ from strop.kernels.launch import compiling
 from strop.kernels.linear import linear, margin_for
 from strop.kernels.loss import Head, head_loss
 from strop.kernels.norm import Update, add_norm
+from strop.kernels.pointer import Noise, Scoring
 from strop.models.formats import pack
 from strop.models.recompute import backward
+
+
+def bitlm_layer(stream, head_size, layout):
+    width = stream.shape[1]
+
+    def layer(outputs):
+        parts = [torch.zeros(shape, requires_grad=True) for shape in ((outputs, width), outputs, outputs)]
+        for part in parts:
+            part.grad = torch.zeros_like(part)
+        prepared = Prepared(Binary(*parts), stream.dtype)
+        prepared.refresh()
+        return prepared
+
+    scoring, noise = Scoring(torch.ones(width // head_size), 0.125, 0.1), Noise(torch.ones(64).int(), torch.ones(()))
+    block = Block(*(layer(width * times) for times in (3, 1, 2, 1)))
+    return block_tuned(stream, None, block, Setting(layout, scoring, noise, 1e-6), 0)[0]
 
 
 def launch_everything(dtype, with_products):
@@ -54,6 +73,8 @@ def launch_everything(dtype, with_products):
     FourBit((packed,), dtype).framed()
     if with_products:
         both_ways(delta_rule(new(3, 64, 128), 16, new(3, 32).float(), new(3, 32).float(), layout))
+        for size in (64, 128):
+            both_ways(bitlm_layer(new(3, 1536), size, layout))
         for size in (64, 128, 256, 512):
             q, k, v = new(3, 4, size), new(3, 2, size), new(3, 2, size)
             both_ways(attend(q, k, v, layout, None, 1.0))

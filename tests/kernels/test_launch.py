@@ -21,7 +21,7 @@ def python(*arguments, **variables):
 def test_every_kernel_compiles_within_the_cards_shared_memory(card):
     pytest.importorskip("triton")
     compiled = json.loads(python(Path(__file__).with_name("compile_for.py"), str(card), TRITON_INTERPRET="0"))
-    assert len(compiled) >= (44 if card >= 80 else 20)
+    assert len(compiled) >= (57 if card >= 80 else 20)
     assert [(name, shared) for name, shared in compiled if shared > CARDS[card] * 1024] == []
 
 

@@ -8,6 +8,7 @@ sees whichever key was written last. The operation is linear in x, and is its ow
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,11 @@ _WORD = 2**32
 class Dropout:
     noise: Tensor  # int64 [key, p * 2^32, whether the pass learns], shared by the whole model
     site: int  # sets this layer's mask apart from the others'
+
+
+def step_key(seed: int, step: int, index: int = 0) -> int:
+    """The key of the step's pass number `index`."""
+    return zlib.crc32(f"{seed} {step} {index}".encode())
 
 
 def noise_for(key: int, probability: float, learning: bool = True) -> Tensor:

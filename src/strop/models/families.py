@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from strop.job import UserError
 from strop.models import rope
+from strop.models.bitlm_shape import bitlm
 from strop.models.gemma4 import gemma4
 from strop.models.llama import Lacking, llama, mistral, qwen2, qwen3
 from strop.models.qwen35 import qwen35
@@ -17,6 +18,7 @@ _FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3": qwen3,
     "qwen3_5_text": qwen35,
     "gemma4_text": gemma4,
+    "bitlm": bitlm,
 }
 # These hold a text model of the family with `_text` after their name, beside towers for images or sound.
 _MULTIMODAL = ("qwen3_5", "gemma4")

@@ -147,6 +147,10 @@ def move(model: Any, storage: Storage) -> Any:
 
 
 def _settings(config: Config, name: str) -> Any:
+    if config["model_type"] == "bitlm":
+        raise UserError(
+            f"{name} is a BitLM, which transformers lacks. It takes train, plan, bench, chat and eval's loss."
+        )
     if config.get("auto_map") and config["model_type"] not in transformers.CONFIG_MAPPING:
         if not trusts_remote_code():
             raise UserError(f"{name} runs code of its own. If you trust it, set STROP_TRUST_REMOTE_CODE=1.")

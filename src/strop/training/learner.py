@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,9 +18,10 @@ from strop.corpus.packing import share_out
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import OutOfMemory
 from strop.kernels.adamw import AdamW
-from strop.kernels.dropout import noise_for
+from strop.kernels.dropout import noise_for, step_key
 from strop.kernels.launch import form, wake
 from strop.models import rope
+from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint
 from strop.models.decoder import Decoder
 from strop.models.families import architecture
@@ -163,7 +163,8 @@ class Learner:
             gradients.zero_()
         for index, some in enumerate(share_out(documents, passes.most_tokens)):
             if self.job.dropout or self.architecture.noisy:
-                key = zlib.crc32(f"{self.job.seed} {self.steps} {index}".encode())
+                # Dropout draws by place in the pass. BitLM draws by token, so that no packing changes its noise.
+                key = step_key(self.job.seed, self.steps, 0 if isinstance(self.architecture, BitShape) else index)
                 self.trained.noise.copy_(noise_for(key, self.job.dropout, learn), non_blocking=True)
             sums.append(passes(some, self._loss_scale / supervised if learn else None))
         # The one place in a step where the host waits for the card.

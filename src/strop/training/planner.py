@@ -9,6 +9,7 @@ from strop.job import Job, Plan, UserError
 from strop.job.settings import as_flags
 from strop.kernels.delta_chunks import SIZES
 from strop.kernels.flash import LARGEST_HEAD
+from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, DeltaShape
 from strop.training.card import Card
 from strop.training.memory import estimate
@@ -72,6 +73,10 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
         raise UserError("--method full trains the embeddings, so they stay on the card. Use --offload none or all.")
     eager, attention = _kernels(job, plan, card)
     attention = "plain" if model.lacking else attention
+    if isinstance(model, BitShape) and attention == "cudnn":
+        if plan.attention:
+            raise UserError("cuDNN has no kernel for BitLM's attention. Use --attention triton or plain.")
+        attention = "triton"
     capturable = attention != "plain" and all(
         block.mixer.size in SIZES if isinstance(block.mixer, DeltaShape) else block.mixer.size <= LARGEST_HEAD
         for block in model.blocks

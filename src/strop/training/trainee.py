@@ -9,8 +9,9 @@ from torch import Tensor
 from strop.job import Job, UserError
 from strop.kernels.attention import Layout
 from strop.kernels.loss import Head
-from strop.models import loading
+from strop.models import bitlm, loading
 from strop.models.adapters import Adapters, trainable_parameters
+from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.parameters import Parameters
 from strop.models.shape import Architecture
@@ -38,6 +39,8 @@ def trainable(job: Job, model: Architecture) -> int:
 
 
 def check_method(job: Job, base: Checkpoint) -> None:
+    if base.config.get("model_type") == "bitlm" and job.method != "full":
+        raise UserError("BitLM's weights are signs, to which no adapter can be added. Use --method full.")
     if job.method == "full" and base.adapter:
         raise UserError(
             f"{job.model} is an adapter, and --method full trains a whole model. "
@@ -48,6 +51,8 @@ def check_method(job: Job, base: Checkpoint) -> None:
 
 
 def load(job: Job, base: Checkpoint, model: Architecture, storage: loading.Storage) -> tuple[Model, Trained]:
+    if isinstance(model, BitShape):
+        return bitlm.load(model, base, job.seed, storage)
     foreign = import_module("strop.models.foreign") if model.lacking else None  # which imports transformers: seconds
     if job.method == "full":
         return (foreign.load_whole if foreign else load_whole)(model, base, job.seed, storage)

@@ -1,15 +1,23 @@
 """Talk to a model, with the template, stop tokens and weight format that it was trained with."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import transformers
 
 from strop.job import UserError
 from strop.job.shipping import Chatting
+from strop.models.bitlm_generation import Writer
+from strop.models.bitlm_shape import BitShape
 from strop.models.generation import generate
+from strop.training.card import DTYPES, this_card
 from strop.workflows.shipping.trained import Trained, trained
 
+# From a prompt, the most tokens to add and what hears of each, to those tokens.
+_Write = Callable[[list[int], int, Callable[[int], None]], list[int]]
 _CHOOSING = ("eos_token_id", "repetition_penalty", "no_repeat_ngram_size", "suppress_tokens")
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
@@ -30,16 +38,23 @@ def chat(
     if asked.raw and asked.system:
         raise UserError("--raw uses no chat template, so --system has no place. Drop one.")
     subject = trained(asked.model, asked.weights)
+    if binary := subject.checkpoint.config.get("model_type") == "bitlm":
+        if asked.system or subject.job.weights != "bf16":
+            raise UserError("BitLM continues plain text with its own one-bit weights. Drop --system and --weights.")
+        asked = replace(asked, raw=True)
     messages = [{"role": "system", "content": asked.system}] if asked.system else []
     turns = []
-    with subject.loaded() as network:
-        network.generation_config = _decoding(subject, asked.temperature)
+    with (_bitlm if binary else _hosted)(subject, asked.temperature) as (write, vocabulary):
         for text in [prompt] if isinstance(prompt, str) else prompt:
             if not isinstance(text, str) or not text:
                 raise UserError(f"A prompt cannot be {text!r:.80}. Give text.")
             messages.append({"role": "user", "content": text})
             ids = subject.raw_prompt(text) if asked.raw else subject.prompt(messages)
-            turns.append({"prompt": text} | _answer(subject, network, ids, asked, on_text))
+            if max(ids) >= vocabulary:
+                raise UserError(
+                    f"The tokenizer gives token {max(ids)}, which the model lacks. Use the model's tokenizer."
+                )
+            turns.append({"prompt": text} | _answer(subject, write, ids, asked, on_text))
             messages.append({"role": "assistant", "content": turns[-1]["answer"]})
             on_turn(turns[-1])
     last: dict[str, Any] = turns[-1] if turns else {}
@@ -49,6 +64,25 @@ def chat(
         "weights": subject.job.weights,
         "turns": turns,
     }
+
+
+@contextmanager
+def _hosted(subject: Trained, temperature: float | None) -> Iterator[tuple[_Write, int]]:
+    """What writes, and how many tokens it knows."""
+    with subject.loaded() as network:
+        network.generation_config = _decoding(subject, temperature)
+        yield partial(generate, network), network.get_input_embeddings().num_embeddings
+
+
+@contextmanager
+def _bitlm(subject: Trained, temperature: float | None) -> Iterator[tuple[_Write, int]]:
+    card, shape = this_card(), cast(BitShape, subject.architecture)
+    writer = Writer(shape, subject.checkpoint, DTYPES[card.arithmetic("auto")], card.device)
+    # A config may have room for more tokens than the tokenizer can spell.
+    known = max(subject.vocabulary.tokenizer.get_vocab().values()) + 1
+    if temperature is None:
+        temperature = subject.generation.get("temperature", 1.0) if subject.generation.get("do_sample") else 0.0
+    yield partial(writer.generate, temperature=temperature, stops=subject.stops, known=known), shape.vocabulary
 
 
 def _decoding(subject: Trained, temperature: float | None) -> Any:
@@ -62,13 +96,11 @@ def _decoding(subject: Trained, temperature: float | None) -> Any:
 
 
 def _answer(
-    subject: Trained, network: Any, prompt: list[int], asked: Chatting, on_text: Callable[[str], None]
+    subject: Trained, write: _Write, prompt: list[int], asked: Chatting, on_text: Callable[[str], None]
 ) -> dict[str, Any]:
     room = subject.context - len(prompt)
     if room < 1:
         raise UserError(f"The conversation no longer fits the model's {subject.context:,} tokens. Start a shorter one.")
-    if max(prompt) >= network.get_input_embeddings().num_embeddings:
-        raise UserError(f"The tokenizer gives token {max(prompt)}, which the model lacks. Use the model's tokenizer.")
     # Decoders drop the space that opens a text, which a continuation needs.
     ids = prompt[-1:] if asked.raw else []
     lead, shown = subject.decode(ids), ""
@@ -85,6 +117,6 @@ def _answer(
             ids.append(token)
             show(whole=False)
 
-    written = generate(network, prompt, min(asked.max_tokens, room), on_token)
+    written = write(prompt, min(asked.max_tokens, room), on_token)
     show(whole=True)
     return {"answer": shown, "stopped": written[-1] in subject.stops, "tokens": len(written)}

@@ -32,6 +32,8 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
     if asked.to == "gguf" and asked.check:
         llama_server()
     subject = trained(asked.run, asked.weights)
+    if subject.checkpoint.config["model_type"] == "bitlm":
+        raise UserError(f"{asked.run} is a BitLM, which only strop runs. Use the folder as it is, with `strop chat`.")
     if not subject.checkpoint.adapter:
         raise UserError(f"{asked.run} is a whole model, with no adapter to merge. Give a run's folder.")
     tensors = Tensors(subject.checkpoint.name)
