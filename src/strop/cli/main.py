@@ -14,6 +14,7 @@ import strop
 from strop.cli.command import Command, parse
 from strop.job import RunError, UserError
 from strop.job.errors import Interrupted, suggestion
+from strop.job.launch import is_first, process_count
 from strop.training.progress import say
 
 JSON_FORMAT = 1
@@ -69,11 +70,16 @@ def _dispatch(name: str = "--help", *arguments: str) -> int:
     if name not in strop._COMMANDS:
         raise UserError(f"unknown command {name}.{suggestion(name, strop._COMMANDS) or ' See `strop --help`.'}")
 
+    if process_count() > 1 and name != "train":
+        raise UserError(f"Only train runs as several processes. Run `strop {name}` without torchrun.")
+
     command = _command(name)
     settings, as_json = parse(command, arguments)
     # Libraries print as they please; with --json, standard output holds the result alone.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         result = command.run(*settings)
+    if not is_first():
+        return 0
     if as_json:
         print(json.dumps({"format": JSON_FORMAT} | result, allow_nan=False))
     else:

@@ -1,4 +1,4 @@
-"""A step's documents, shared out over passes and laid end to end."""
+"""A step's documents, shared out over ranks and passes, and laid end to end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +31,16 @@ def share_out(documents: Sequence[Document], capacity: int) -> list[list[Documen
         passes[index].append(document)
         free[index] -= len(document)
     return passes
+
+
+def balance(documents: Sequence[Document], count: int) -> list[list[Document]]:
+    """`count` shares of nearly as many tokens: each document, longest first, goes to the one that has fewest."""
+    shares: list[list[Document]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for document in sorted(documents, key=len, reverse=True):
+        shares[index := loads.index(min(loads))].append(document)
+        loads[index] += len(document)
+    return shares
 
 
 def join(documents: Sequence[Document], size: int = 0) -> Stream:

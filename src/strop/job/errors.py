@@ -16,6 +16,10 @@ class OutOfMemory(RunError):
     """The card's memory ran out, with no leaner plan left to try."""
 
 
+class RankLost(RunError):
+    """Another of the job's processes is gone."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it was saved. Exit status 128 plus the signal's number."""
 

@@ -25,6 +25,7 @@ class Plan(Settings):
     attention: Literal["cudnn", "triton", "plain"] | None = option(
         None, help="attention kernel; cudnn serves rows of one document, and triton the rest"
     )
+    shard: bool | None = option(None, help="under torchrun, share the weights of --method full out over the cards")
     eager: bool | None = option(None, help="plain PyTorch: no CUDA graphs, and no kernels to compile")
 
     def __post_init__(self) -> None:

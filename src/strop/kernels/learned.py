@@ -6,10 +6,19 @@ The weights are in the arithmetic's type, and their gradients are added in place
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+
+class Matrix(Protocol):
+    @property
+    def outputs(self) -> int: ...
+
+    def matrix(self) -> Tensor: ...
+
+    def learn(self, dy: Tensor, x: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -45,14 +54,14 @@ def summed(shares: Tensor | None) -> Tensor | None:
     return None if shares is None else shares.sum(0)
 
 
-def learned_linear(weight: Learned, bias: Tensor | None, x: Tensor, read: bool = True) -> Tensor:
+def learned_linear(weight: Matrix, bias: Tensor | None, x: Tensor, read: bool = True) -> Tensor:
     """Unless the output is `read`, it is left empty, and only the backward pass is prepared."""
     return _Linear.apply(x, bias, weight, read)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Learned, read: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Matrix, read: bool) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(x)
         return torch.nn.functional.linear(x, weight.matrix(), bias) if read else x.new_empty(len(x), weight.outputs)

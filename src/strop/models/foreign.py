@@ -22,8 +22,9 @@ from strop.models import hosted
 from strop.models.adapters import Adapters
 from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.loading import Storage
-from strop.models.parameters import Parameters
+from strop.models.parameters import Weights
 from strop.models.shape import Architecture, AttentionShape, Block, Config, Joined
+from strop.models.sharded import weights_for
 
 log = logging.getLogger("strop")
 _SPARE_TOKENS = 256  # of padding, which cost less than another forward pass
@@ -141,7 +142,7 @@ def load(shape: Outline, tensors: Tensors, adapters: Adapters, storage: Storage)
     return _tapped(model, layers, shape, adapters.noise, sum(each.nbytes for each in weights), tensors.name)
 
 
-def load_whole(shape: Outline, base: Checkpoint, seed: int, storage: Storage) -> tuple[Foreign, Parameters]:
+def load_whole(shape: Outline, base: Checkpoint, seed: int, storage: Storage) -> tuple[Foreign, Weights]:
     """With transformers' own layers, whose parameters become views of the flat vector."""
     tensors = None if base.bare else Tensors(base.name)
     model = hosted.pretrained(shape.config, tensors) if tensors else hosted.drawn(shape.config, base.name, seed)
@@ -149,7 +150,7 @@ def load_whole(shape: Outline, base: Checkpoint, seed: int, storage: Storage) ->
     ends = [x.weight for x in model.modules() if isinstance(x, nn.Embedding) or x is model.get_output_embeddings()]
     tables = [key for key, x in own.items() if any(x is end for end in ends)]
     exact = [key for key, x in own.items() if x.dtype != stored]
-    parameters = Parameters({key: tuple(x.shape) for key, x in own.items()}, storage, tables, exact=exact)
+    parameters = weights_for({key: tuple(x.shape) for key, x in own.items()}, storage, tables, [], exact)
     parameters.fill(lambda key: own[key].data)
     for key, parameter in own.items():
         leaf = parameters.leaf(key)

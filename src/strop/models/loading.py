@@ -13,6 +13,7 @@ from strop.kernels.adapter import Adapter
 from strop.kernels.fourbit import Packed
 from strop.kernels.frozen import Dense, FourBit, Frozen
 from strop.kernels.linear import margin_for
+from strop.kernels.ranks import Ranks
 from strop.models.adapters import Adapters
 from strop.models.assembly import Assembly
 from strop.models.checkpoint import Tensors
@@ -23,13 +24,14 @@ from strop.models.shape import HEAD, Architecture, Joined
 
 @dataclass(frozen=True)
 class Storage:
-    """How and where the frozen weights are kept."""
+    """How and where the weights are kept."""
 
     weights: str
     dtype: torch.dtype
     device: torch.device
     fold: bool = False  # leave margins for the adapters
     embedding_on_host: bool = False
+    sharded_over: Ranks | None = None  # for trained weights
 
     def for_checkpoint(self, tensors: Tensors) -> "Storage":
         return replace(self, weights=format_to_pack(self.weights, tensors))

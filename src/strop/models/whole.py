@@ -13,14 +13,15 @@ from strop.models.assembly import IN_FP32, Assembly
 from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.initial import initial
 from strop.models.loading import Storage, checked_ends
-from strop.models.parameters import Parameters
+from strop.models.parameters import Weights
 from strop.models.shape import HEAD, Architecture, Joined
+from strop.models.sharded import weights_for
 
 
 class Whole(Assembly):
     """Each pass puts the decoder together anew, so that autograd follows what is derived from a weight back to it."""
 
-    def __init__(self, model: Architecture, parameters: Parameters, ends: Sequence[str]) -> None:
+    def __init__(self, model: Architecture, parameters: Weights, ends: Sequence[str]) -> None:
         super().__init__(model, parameters.values.device)
         self._parameters, self._ends, self.weight_bytes = parameters, ends, parameters.weight_bytes
         head = parameters.leaf(ends[-1])
@@ -42,14 +43,15 @@ class Whole(Assembly):
         return decoder(decoder.embed(ids[0]), layout, recomputed, offload)
 
 
-def load_whole(model: Architecture, checkpoint: Checkpoint, seed: int, storage: Storage) -> tuple[Whole, Parameters]:
+def load_whole(model: Architecture, checkpoint: Checkpoint, seed: int, storage: Storage) -> tuple[Whole, Weights]:
     tensors = None if checkpoint.bare else Tensors(checkpoint.name)
     ends = checked_ends(model, tensors) if tensors else [model.embedding, *[HEAD] * (not model.tied)]
     shapes, parts = model.shapes(), model.parts()
     shapes |= dict.fromkeys(ends, shapes.pop(model.embedding))
     tables = [*ends, *(key for key, part in parts.items() if part == "table")]
     exact = [key for key, part in parts.items() if part in IN_FP32]
-    parameters = Parameters(shapes, storage, tables, [joined.keys for joined in model.all_linears()], exact)
+    layers = [[joined.keys for joined in model.linears(index).values()] for index in range(model.layers)]
+    parameters = weights_for(shapes, storage, tables, layers, exact)
     if tensors:
         # Towers for images and sound, and the like. A second copy of a tied matrix would go stale.
         others = tensors.shapes.keys() - {*shapes, HEAD}

@@ -22,6 +22,7 @@ class Card:
     capability: tuple[int, int] | None = None  # None for a CPU
     triton: bool = False
     unified: bool = False  # whether its memory is the host's, so that moving things there frees nothing
+    count: int = 0  # how many train together under torchrun; 0 without it
 
     @property
     def device(self) -> torch.device:

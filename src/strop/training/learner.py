@@ -8,28 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from strop.corpus.document import Document
-from strop.corpus.packing import share_out
+from strop.corpus.packing import balance, share_out
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import OutOfMemory
 from strop.kernels.adamw import AdamW
 from strop.kernels.dropout import noise_for, step_key
-from strop.kernels.launch import form, wake
+from strop.kernels.launch import blocks, form, wake
+from strop.kernels.ranks import ALONE, Ranks
 from strop.models import rope
 from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint
 from strop.models.decoder import Decoder
 from strop.models.families import architecture
 from strop.models.loading import Storage
-from strop.models.parameters import Parameters
+from strop.models.parameters import Weights
+from strop.models.sharded import Sharded
 from strop.training import planner, trainee
-from strop.training.card import DTYPES, confine, this_card
-from strop.training.passes import Passes
+from strop.training.card import DTYPES, Card, confine, this_card
+from strop.training.passes import Passes, blank
 from strop.training.route import Route
 
 T = TypeVar("T")
@@ -47,12 +50,15 @@ class Score:
 
 
 class Learner:
-    def __init__(self, job: Job, plan: Plan, checkpoint: Checkpoint, most_tokens: int | None = None) -> None:
+    def __init__(
+        self, job: Job, plan: Plan, checkpoint: Checkpoint, most_tokens: int | None = None, ranks: Ranks = ALONE
+    ) -> None:
         """Check the job against the model and the card, then load the weights.
 
         `most_tokens` bounds the tokens of one call to `step`; it is also the largest pass that `evaluate` makes.
+        All `ranks` are given the same documents, of which each takes its share.
         """
-        self.card = this_card()
+        self.ranks, self.card = ranks, _least(ranks)
         self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype))  # type: ignore[arg-type]
         trainee.check_method(job, checkpoint)
         self.architecture = model = architecture(checkpoint.config, checkpoint.name)
@@ -62,7 +68,9 @@ class Learner:
             raise UserError(
                 f"{checkpoint.name} changes its rope scaling beyond {steady} tokens. Use --seq-len {steady} or less."
             )
-        self._most_tokens, self._memory = most_tokens or job.batch * job.seq_len, plan.memory
+        most_tokens = most_tokens or job.batch * job.seq_len
+        self._most_tokens = min(blocks(most_tokens, ranks.count * job.seq_len) * job.seq_len, most_tokens)
+        self._memory = plan.memory
         self._routes = planner.routes(
             replace(job, weights=checkpoint.held_as(job.weights)), plan, model, self.card, self._most_tokens
         )
@@ -72,7 +80,8 @@ class Learner:
         if not route.eager:
             wake()
         fold = not route.eager and self.card.modern
-        storage = Storage(job.weights, DTYPES[job.dtype], device, fold, route.offload != "none")
+        on_host, sharded_over = route.offload != "none", ranks if route.shards else None
+        storage = Storage(job.weights, DTYPES[job.dtype], device, fold, on_host, sharded_over)
         with self._fitting():
             self.model, self.trained = trainee.load(job, checkpoint, model, storage)
         self._passes: Passes | None = None
@@ -94,7 +103,7 @@ class Learner:
 
     def gradient(self, documents: Sequence[Document]) -> Score:
         """Leave the gradient of the documents' mean loss in `trained.gradients`, times any fp16 loss scale."""
-        return self._within_memory(lambda passes: self._score(passes, documents, learn=True), learn=True)
+        return self._score(documents, learn=True)
 
     def step(self, documents: Sequence[Document], rate: float) -> Score:
         """One optimiser step. A loss or gradient that is not finite raises RunError and changes nothing."""
@@ -113,14 +122,14 @@ class Learner:
         self.steps += 1
         with form(self.route.form):
             self._optimizer.update(self.trained.gradients, factor, self.steps, rate)
-            if isinstance(self.trained, Parameters):
+            if isinstance(self.trained, Weights):
                 self.trained.stepped()
         if self.job.dtype == "fp16" and self.steps % _FP16_GROWTH_STEPS == 0:
             self._loss_scale *= 2
         return score
 
     def evaluate(self, documents: Sequence[Document]) -> Score:
-        return self._within_memory(lambda passes: self._score(passes, documents, learn=False), learn=False)
+        return self._score(documents, learn=False)
 
     def state(self) -> dict[str, Tensor]:
         """Views of everything that steps change, under names that no plan affects. The adapter has PEFT's keys."""
@@ -136,7 +145,7 @@ class Learner:
         for key, view in self.state().items():
             view.copy_(read(key))
         self.steps, self._loss_scale = int(read("steps")), float(read("loss_scale"))
-        if isinstance(self.trained, Parameters):
+        if isinstance(self.trained, Weights):
             self.trained.restored()
 
     @cached_property
@@ -154,25 +163,40 @@ class Learner:
             cure = "--weights nf4" if self.job.method == "lora" else "--optimizer adamw8bit, or --method lora"
             raise OutOfMemory(f"The weights do not fit on the {self.card.name}. Try {cure}.") from None
 
-    def _score(self, passes: Passes, documents: Sequence[Document], learn: bool) -> Score:
+    def _score(self, documents: Sequence[Document], learn: bool) -> Score:
         supervised = sum(int(document.learned[1:].sum()) for document in documents)
+        sums = self._within_memory(lambda passes: self._run(passes, documents, supervised, learn), learn)
+        self.ranks.largest(0)  # a lost rank shows here, where the card would wait for it for ever
+        norm = self._collect() if learn else sums.new_zeros(())
+        # The one place in a step where the host waits for the card.
+        loss, right, norm_now = torch.cat([self.ranks.sum_(sums), norm[None]]).tolist()
+        unscaled = norm_now / self._loss_scale if learn else None
+        return Score(loss / supervised, right / supervised, sum(map(len, documents)), supervised, unscaled)
+
+    def _collect(self) -> Tensor:
+        """Sum the ranks' gradients, and give the norm."""
+        if not isinstance(self.trained, Sharded):
+            return _norm(self.ranks.sum_(self.trained.gradients))
+        self.trained.collect()
+        return self.ranks.sum_(_norm(self.trained.gradients).square()).sqrt()
+
+    def _run(self, passes: Passes, documents: Sequence[Document], supervised: int, learn: bool) -> Tensor:
+        """This rank's passes, and the sums of their losses and right guesses."""
         if max(map(len, documents)) > passes.most_tokens or not supervised:
             raise ValueError("each document must fit a pass, and one must have a learned token")
-        gradients, sums = self.trained.gradients, []
+        shares = [share_out(share, passes.most_tokens) for share in balance(documents, self.ranks.count)]
+        own, sums = shares[self.ranks.index], self.trained.values.new_zeros(2)
+        if self.route.shards:  # the others need this rank's part of the weights in each of their passes
+            own += [blank([2], learned=False)] * (max(map(len, shares)) - len(own))
         if learn:
-            gradients.zero_()
-        for index, some in enumerate(share_out(documents, passes.most_tokens)):
+            self.trained.gradients.zero_()
+        for index, some in zip(count(self.ranks.index, self.ranks.count), own):
             if self.job.dropout or self.architecture.noisy:
                 # Dropout draws by place in the pass. BitLM draws by token, so that no packing changes its noise.
                 key = step_key(self.job.seed, self.steps, 0 if isinstance(self.architecture, BitShape) else index)
                 self.trained.noise.copy_(noise_for(key, self.job.dropout, learn), non_blocking=True)
-            sums.append(passes(some, self._loss_scale / supervised if learn else None))
-        # The one place in a step where the host waits for the card.
-        loss, right, norm = torch.cat([torch.stack(sums).sum(0), _norm(gradients)[None]]).tolist()
-        tokens = sum(map(len, documents))
-        return Score(
-            loss / supervised, right / supervised, tokens, supervised, norm / self._loss_scale if learn else None
-        )
+            sums += passes(some, self._loss_scale / supervised if learn else None)
+        return sums
 
     def _within_memory(self, work: Callable[[Passes], T], learn: bool) -> T:
         """Do `work`, and if memory runs out, do it again on the next leaner route."""
@@ -183,6 +207,8 @@ class Learner:
                 if self._passes is None:
                     self._passes = Passes(self.model, self.architecture, self.route, self._most_tokens)
                     self._passes.warm_up(update)
+                    if isinstance(self.trained, Sharded):
+                        self.trained.collect()  # what warming up left
                 return work(self._passes)
             except RuntimeError as error:
                 # Graphs, cuBLAS and Triton take memory outside PyTorch's allocator, and have errors of their own.
@@ -193,6 +219,8 @@ class Learner:
                 self._passes = None
             gc.collect()
             torch.cuda.empty_cache()
+            if self.route.shards:
+                raise OutOfMemory(f"The {self.card.name} ran out of memory. Add --resume, and a lower --memory.")
             if len(self._routes) == 1:
                 raise OutOfMemory(
                     f"The {self.card.name} ran out of memory on the leanest plan allowed. "
@@ -206,6 +234,15 @@ class Learner:
                 "Memory ran out. Going on with --micro-batch %d --recompute %d --offload %s.",
                 *(route.rows, route.recomputed, route.offload),
             )
+
+
+def _least(ranks: Ranks) -> Card:
+    """The card that all ranks plan for, so that they choose one arithmetic and one route."""
+    cards = ranks.of_each(this_card())
+    if len({card.capability for card in cards}) > 1:
+        names = " and ".join(sorted({card.name for card in cards}))
+        raise UserError(f"The {names} are not of one generation. Choose cards that are, with CUDA_VISIBLE_DEVICES.")
+    return replace(min(cards, key=lambda card: card.memory), count=ranks.count * (ranks.group is not None))
 
 
 def _norm(flat: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from strop.corpus.order import step_examples
 from strop.corpus.prepare import Prepared
 from strop.corpus.store import Examples
 from strop.job import RunError, UserError
-from strop.job.errors import OutOfMemory
+from strop.job.errors import OutOfMemory, RankLost
 from strop.training.card import peak_bytes
 from strop.training.checkpoints import Tally
 from strop.training.learner import Learner
 from strop.training.progress import Progress, say
-from strop.training.saving import Saver
+from strop.training.saving import Bystander, Saver
 from strop.training.schedule import rate
 from strop.training.signals import deferred
 from strop.training.stopwatch import Stopwatch
@@ -26,7 +26,7 @@ def fit(
     data: Prepared,
     steps: int,
     tally: Tally,
-    saver: Saver,
+    saver: Saver | Bystander,
     track: Callable[[Line], None],
     watch: Stopwatch,
 ) -> int | None:
@@ -49,6 +49,11 @@ def fit(
         track({"step": 0} | before)
     progress = Progress(steps, lambda: peak_bytes(device))
     with deferred() as signals:
+
+        def stopping() -> int:
+            """The signal, if any rank has had one."""
+            return learner.ranks.largest(next(iter(signals), 0))[0]
+
         try:
             for step in range(first, steps + 1):
                 documents = data.train.documents(step_examples(len(data.train), job.batch, job.seed, step))
@@ -60,25 +65,26 @@ def fit(
                 line = {"step": step, "loss": score.loss, "lr": lr, "grad_norm": score.grad_norm}
                 line |= {"accuracy": score.accuracy, "tokens": score.tokens}
                 line |= {"tokens_per_second": score.tokens / seconds}
-                due = saver.due(step)
                 try:
-                    if (due or step == steps) and not signals:
+                    [due] = learner.ranks.largest(saver.due(step))
+                    if (due or step == steps) and not stopping():
                         line |= evaluate()
                 finally:
                     saver.note(line)
                     track(line)
                 if due:
                     save()
-                if signals:
+                if stopping():
                     break
-        except (OutOfMemory, UserError):  # the steps so far are sound, and can be gone on from
-            save()
+        except (OutOfMemory, RankLost, UserError) as error:  # the steps so far are sound, and can be gone on from
+            if isinstance(error, UserError) or not learner.route.shards:  # a sharded save takes every rank
+                save()
             raise
         saver.wait()
-        if signals:
+        if signal := stopping():
             save()
             saver.wait()
-            return signals[0]
+            return signal
     if str(steps) not in tally.held_out:  # the sitting before this one stopped just short of it
         evaluate()
     return None

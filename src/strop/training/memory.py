@@ -27,13 +27,18 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
         "context": CONTEXT_BYTES,
         "weights": _weights(job, model, route, size),
         # fp32 values and gradients, and Adam's two moments
-        "trained": int(trainable(job, model) * (16 if job.optimizer == "adamw" else 10.03)),
+        "trained": int(trainable(job, model) * (16 if job.optimizer == "adamw" else 10.03) / (route.shards or 1)),
         "activations": int((kept + working) * tokens * size * 1.05) + wide * 8 * min(MOST_SCORES, 8 * tokens**2),
         "logits": min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager),
     }
 
 
 def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:
+    if route.shards:
+        layers = [] if model.lacking else [sum(j.size for j in model.linears(i).values()) for i in range(model.layers)]
+        # Whole, with their gradients: what is in no layer's matrices, and two layers. Then a sum on its way.
+        whole = model.parameters - sum(layers) + 2 * max(layers, default=0)
+        return whole * (size + 4) + (model.parameters * size * (size < 4) + 4 * whole) // route.shards
     if job.method == "full":  # in fp32 the model reads the trained values themselves
         return model.parameters * size * (size < 4)
     matrices = [joined.size for joined in model.all_linears()]

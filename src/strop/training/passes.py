@@ -33,7 +33,7 @@ class Passes:
             return
         with compiling(), on_capture_stream() if self.route.graphs else nullcontext():
             # On the capture stream, since cuBLAS sets up each stream on first use, which a graph cannot record.
-            self._run(_blank([2, 3]), 1.0)
+            self._run(blank([2, 3], learned=True), 1.0)
             also()
         torch.cuda.empty_cache()
         if self.route.graphs:
@@ -78,5 +78,5 @@ class Passes:
         return tuple(self._staged(row).to(self.model.head.weight.device, non_blocking=True) for row in array)
 
 
-def _blank(lengths: Sequence[int]) -> list[Document]:
-    return [Document(np.zeros(length, np.int64), np.ones(length, bool)) for length in lengths]
+def blank(lengths: Sequence[int], learned: bool) -> list[Document]:
+    return [Document(np.zeros(length, np.int64), np.full(length, learned)) for length in lengths]

@@ -42,19 +42,23 @@ def choose(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: i
         return sum(estimate(job, model, route, most_tokens).values()) > budget(plan, card)
 
     ladder = list(dict.fromkeys(_ladder(job, plan, model, card, most_tokens)))
-    fitting = list(dropwhile(too_large, ladder))
-    return fitting or ladder[-1:], bool(fitting)
+    for shards in _shardings(job, plan, model, card):
+        if fitting := list(dropwhile(too_large, (replace(route, shards=shards) for route in ladder))):
+            return fitting[: 1 if shards else None], True  # ranks that share weights cannot each step down alone
+    return [replace(ladder[-1], shards=shards)], False
 
 
 def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[str]:
     """Changes of which each would make the job fit: the least of each kind, and pairs only where no single one does."""
 
-    def fits(**changes: Any) -> bool:
+    def fits(card: Card = card, **changes: Any) -> bool:
         return choose(replace(job, **changes), Plan(memory=plan.memory), model, card, most_tokens)[1]
 
     if fits():
         return ["no plan option pinned"]
     packing = [{"method": "lora"}] if job.method == "full" else [{"weights": "nf4"}] * (job.weights == "bf16")
+    cards = (n for n in (2, 4, 8, 16) if n > card.count and card.capability and job.method == "full")
+    more = next(([f"{n} such cards through torchrun"] for n in cards if fits(replace(card, count=n))), [])
     kinds: list[list[dict[str, Any]]] = [
         [{"optimizer": "adamw8bit"}],
         [{"seq_len": job.seq_len >> n} for n in range(1, 20) if job.seq_len >> n >= 128],
@@ -62,8 +66,18 @@ def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: in
     ]
     for tried in ([packing, *kinds], [[first | second for first in packing for second in kind] for kind in kinds]):
         if found := list(filter(None, (next((each for each in kind if fits(**each)), None) for kind in tried))):
-            return [as_flags(each) for each in found]
-    return ["a smaller model", "more memory"]
+            return [as_flags(each) for each in found] + more
+    return more or ["a smaller model", "more memory"]
+
+
+def _shardings(job: Job, plan: Plan, model: Architecture, card: Card) -> list[int]:
+    """Over how many ranks the weights may be shared out, best first. Whole on each card, far less has to travel."""
+    possible = job.method == "full" and card.count and not isinstance(model, BitShape)
+    if plan.shard and not possible:
+        raise UserError("--shard is for --method full under torchrun, and not for BitLM. Leave the option out.")
+    if plan.shard is None and possible and card.count > 1:
+        return [0, card.count]
+    return [card.count if plan.shard else 0]
 
 
 def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:

@@ -4,11 +4,10 @@ import hashlib
 import json
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from strop.corpus.cache import file_digest
-from strop.job import Job, UserError
+from strop.job import Job
 from strop.job.job import ADAPTER_OPTIONS
 from strop.job.settings import flag
 from strop.models.checkpoint import Checkpoint, Tensors, open_safetensors
@@ -28,7 +27,7 @@ def record(job: Job, targets: Sequence[str], base: Checkpoint, data: str) -> dic
     return {"format": FORMAT, "id": secrets.token_hex(4), "job": options, "model": _digest(base), "data": data}
 
 
-def require_same(was: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+def differences(was: dict[str, Any], now: dict[str, Any]) -> str:
     changes = [
         f"{flag(name)} was {_shown(value)} and is {_shown(now['job'].get(name))}"
         for name, value in was["job"].items()
@@ -38,11 +37,7 @@ def require_same(was: dict[str, Any], now: dict[str, Any], folder: Path) -> None
         changes.append("the model has other weights or another config")
     if was["data"] != now["data"]:
         changes.append("the data gives other tokens (its rows, split, template or tokenizer differ)")
-    if changes:
-        raise UserError(
-            f"{folder} cannot be resumed: {'; '.join(changes)}. Its job.yaml has the job as it was. "
-            "To train further in another way, give the run as MODEL, with a new --out."
-        )
+    return "; ".join(changes)
 
 
 def _shown(value: Any) -> str:

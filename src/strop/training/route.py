@@ -16,6 +16,7 @@ class Route:
     attention: str
     eager: bool
     capturable: bool  # whether the kernels learn where documents lie from device memory alone
+    shards: int = 0  # how many ranks share the weights out; 0 if each has them all
 
     @property
     def capacity(self) -> int:
@@ -28,7 +29,7 @@ class Route:
     @property
     def graphs(self) -> bool:
         # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
-        return self.capturable and not self.recomputed
+        return self.capturable and not self.recomputed and not self.shards
 
     @property
     def loss_rows(self) -> int:
@@ -51,4 +52,5 @@ class Route:
     def plan(self, memory: str | None) -> Plan:
         """The plan that pins this route."""
         pins = {name: getattr(self, name) for name in ("offload", "attention", "eager")}
+        pins |= {"shard": bool(self.shards) or None}
         return Plan(memory=memory, micro_batch=self.rows, recompute=self.recomputed or "none", **pins)

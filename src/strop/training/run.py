@@ -16,6 +16,7 @@ from strop.job.errors import Interrupted
 from strop.job.job import ADAPTER_OPTIONS
 from strop.job.settings import as_flags, flag
 from strop.job.source import fetch
+from strop.kernels.ranks import joined
 from strop.models.adapters import Adapters, short_names, targeted
 from strop.models.checkpoint import Checkpoint, find
 from strop.models.families import architecture
@@ -45,8 +46,8 @@ from strop.training.learner import Learner
 from strop.training.loop import fit
 from strop.training.modelcard import model_card
 from strop.training.progress import counted_steps, say, size
-from strop.training.record import record, require_same
-from strop.training.saving import Saver, restore, unsaved
+from strop.training.record import differences, record
+from strop.training.saving import Bystander, Saver, restore, unsaved
 from strop.training.stopwatch import Stopwatch
 from strop.training.trackers import tracking
 from strop.training.trainee import check_method
@@ -58,7 +59,9 @@ def run(
     job: Job, plan: Plan, prepared: Callable[[], Prepared], folder: Path, watch: Stopwatch, asked: Collection[str]
 ) -> dict[str, Any]:
     """Start the run in `folder`, or go on with it, and return its summary. `prepared` waits for the data."""
-    base, was = find(job.model, bare=job.method == "full"), read(folder / RECORD) if has_saved(folder) else None
+    ranks = joined()
+    base = find(job.model, bare=job.method == "full")
+    was = ranks.of_first(lambda: read(folder / RECORD) if has_saved(folder) else None)
     model = architecture(base.config, base.name)
     check_method(job, base)
     linears, targets = list(model.all_linears()), []
@@ -73,23 +76,29 @@ def run(
     job = replace(job, dtype=dtype)  # type: ignore[arg-type]
     watch.lap("imports")
 
+    ranks.of_first(lambda: bool(prepared()))  # the others then find it in the cache
     data = prepared()
     steps, longest = step_count(job, len(data.train)), longest_document(job, model, data)
     most_tokens = max(most_step_tokens(data.train.lengths, job.batch, job.seed, steps), longest)
     watch.lap("data")
-    pusher = Pusher(folder, job.push) if job.push else None
-    if was:
-        require_same(was, record(job, targets, base, data.fingerprint), folder)
+    pusher = Pusher(folder, job.push) if job.push and ranks.first else None
+    now = record(job, targets, base, data.fingerprint)
+    if changes := next(filter(None, (differences(now, each) for each in ranks.of_each(now))), None):
+        raise UserError(f"The processes were not given one job: {changes}. Give each the same model, data and options.")
+    if was and (changes := differences(was, now)):
+        raise UserError(
+            f"{folder} cannot be resumed: {changes}. Its job.yaml has the job as it was. "
+            "To train further in another way, give the run as MODEL, with a new --out."
+        )
 
-    if was and (folder / SUMMARY).exists():
+    if was and ranks.of_first((folder / SUMMARY).exists):
         say(f"{folder} has already finished")
     else:
-        learner = Learner(job, plan, base, most_tokens)
+        learner = Learner(job, plan, base, most_tokens, ranks)
         if base.adapter and isinstance(learner.trained, Adapters):
             learner.trained.load(start.tensors(base.adapter), job.model)
-        facts = was or record(job, targets, base, data.fingerprint)
         try:
-            _train(learner, base, data, steps, facts, folder, pusher, watch)
+            _train(learner, base, data, steps, was or now, folder, pusher, watch)
         except OSError as error:
             if error.errno is None:
                 raise
@@ -97,7 +106,7 @@ def run(
     if pusher:
         pusher.finish()
         say(f"pushed to {job.push}")
-    return read(folder / SUMMARY)
+    return ranks.of_first(lambda: read(folder / SUMMARY))
 
 
 def _train(
@@ -121,11 +130,13 @@ def _train(
     learner.warm_up()
     watch.lap("compiling")
 
-    _describe(job, base, data, facts, folder)
-    with tracking(job.track, folder, facts, learner.steps) as track, closing(Saver(learner, folder, pusher)) as saver:
+    if first := learner.ranks.first:
+        _describe(job, base, data, facts, folder)
+    saver = Saver(learner, folder, pusher) if first else Bystander(learner)
+    with closing(saver), tracking(job.track * first, folder, facts, learner.steps) as track:
         watch.lap("saving")
         if signal := fit(learner, data, steps, tally, saver, track, watch):
-            if learner.steps not in checkpoints.saved_steps(folder):
+            if learner.steps not in learner.ranks.of_first(lambda: checkpoints.saved_steps(folder)):
                 raise Interrupted(f"Stopped after step {learner.steps}, which could not be saved.", signal)
             if pusher:
                 try:
@@ -137,9 +148,10 @@ def _train(
             )
         saver.finish(tally)
         watch.lap("saving")
-        summary = _summary(learner, tally, folder)
-        write(folder / CARD, model_card(base, facts["job"], summary))
-        write(folder / SUMMARY, summary)  # last, since it marks the run as finished
+        if first:
+            summary = _summary(learner, tally, folder)
+            write(folder / CARD, model_card(base, facts["job"], summary))
+            write(folder / SUMMARY, summary)  # last, since it marks the run as finished
 
 
 def longest_document(job: Job, model: Architecture, data: Prepared) -> int:
@@ -178,8 +190,12 @@ def _opening(learner: Learner, base: Checkpoint, steps: int) -> list[str]:
         f"model: {base.name}, {way}{origin}",
         *what,
         f"weights: {size(learner.model.weight_bytes)} in {job.dtype if held == 'bf16' else held}",
-        f"plan: {counted_steps(steps)} in {job.dtype} on {learner.card.name}, with {as_flags(asdict(learner.plan))}",
+        f"plan: {counted_steps(steps)} in {job.dtype} on {_cards(learner)}, with {as_flags(asdict(learner.plan))}",
     ]
+
+
+def _cards(learner: Learner) -> str:
+    return f"{learner.ranks.count} x " * (learner.ranks.count > 1) + learner.card.name
 
 
 def _describe(job: Job, base: Checkpoint, data: Prepared, facts: dict[str, Any], folder: Path) -> None:
@@ -223,6 +239,6 @@ def _summary(learner: Learner, tally: Tally, folder: Path) -> dict[str, Any]:
         "peak_bytes": max(tally.peak_bytes, peak_bytes(learner.card.device)),
         "seconds": sum(tally.seconds.values()),
         "seconds_by_part": tally.seconds,
-        "device": learner.card.name,
+        "device": _cards(learner),
         "plan": asdict(learner.plan),
     }

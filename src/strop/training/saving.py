@@ -3,11 +3,12 @@
 import json
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ log = logging.getLogger("strop")
 
 def restore(learner: Learner, folder: Path) -> Tally:
     """Bring `learner` to the run's newest whole checkpoint, if it has one."""
-    if (path := checkpoints.newest(folder, learner.trained.file)) is None:
+    if (path := learner.ranks.of_first(lambda: checkpoints.newest(folder, learner.trained.file))) is None:
         return Tally()
     with open_safetensors(path / learner.trained.file) as weights, open_safetensors(path / OPTIMIZER) as rest:
         in_rest = set(rest.keys())
@@ -70,16 +71,11 @@ class Saver:
         """Copy the state now, and write it while training goes on; or if it is too large to copy, write it now."""
         self.wait()
         self._last = time.monotonic()
-        if self._learner.steps in (0, *checkpoints.saved_steps(self._folder)):
+        sharded = self._learner.route.shards
+        if not (self._learner.ranks.of_first(self._ready) if sharded else self._ready()):
             return
-        try:
-            self._drain()
-        except OSError as error:
-            self._warn(self._learner.steps, error)
-            return
-        weights, state = self._learner.trained.published(), self._learner.state()
-        parts = [weights, {key: x for key, x in state.items() if key not in weights or weights[key].dtype != x.dtype}]
-        if sum(x.nbytes for part in parts for x in part.values()) > _MOST_COPIED_BYTES:
+        parts = _parts(self._learner)
+        if sharded or sum(x.nbytes for part in parts for x in part.values()) > _MOST_COPIED_BYTES:
             self._write(self._learner.steps, asdict(tally), *parts)
             return
         parts = [{key: x.to("cpu", copy=True) for key, x in part.items()} for part in parts]
@@ -101,6 +97,17 @@ class Saver:
         self._writer.shutdown()
         self._metrics.close()
 
+    def _ready(self) -> bool:
+        """Whether there is something new to save, and its metrics are written."""
+        if self._learner.steps in (0, *checkpoints.saved_steps(self._folder)):
+            return False
+        try:
+            self._drain()
+        except OSError as error:
+            self._warn(self._learner.steps, error)
+            return False
+        return True
+
     def _drain(self) -> None:
         while self._unwritten:
             del self._unwritten[: self._metrics.write(self._unwritten)]
@@ -115,12 +122,48 @@ class Saver:
             write(self._folder / name, checkpoints.path_of(self._folder, step) / name)
         except OSError as error:
             self._warn(step, error)
+            if self._learner.route.shards:  # the other ranks still hand over their parts
+                deque(chain(*parts.values()), 0)
             return
         if self._pusher:
             self._pusher.offer()
 
     def _warn(self, step: int, error: OSError) -> None:
         log.warning(f"Saving step {step} failed. {unsaved(self._folder, error)} Make room before the next save.")
+
+
+class Bystander:
+    """In place of the Saver on all ranks but the first. It writes nothing, but hands over any part of the weights."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+
+    def note(self, metrics: Mapping[str, Any]) -> None: ...
+
+    def due(self, step: int) -> bool:
+        return False
+
+    def save(self, tally: Tally) -> None:
+        if self._learner.route.shards and self._learner.ranks.of_first(bool):
+            self._hand_over(*_parts(self._learner))
+
+    def wait(self) -> None: ...
+
+    def finish(self, tally: Tally) -> None:
+        if self._learner.route.shards:
+            self._hand_over(self._learner.trained.published())
+
+    def close(self) -> None: ...
+
+    def _hand_over(self, *parts: Mapping[str, Tensor]) -> None:
+        for part in parts:
+            deque(_serialised(part, self._learner.steps), 0)
+
+
+def _parts(learner: Learner) -> list[dict[str, Tensor]]:
+    """The weights as they are published, and the rest of the state."""
+    weights, state = learner.trained.published(), learner.state()
+    return [weights, {key: x for key, x in state.items() if key not in weights or weights[key].dtype != x.dtype}]
 
 
 def _serialised(tensors: Mapping[str, Tensor], step: int) -> Iterator[memoryview]:

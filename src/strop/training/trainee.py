@@ -13,11 +13,11 @@ from strop.models import bitlm, loading
 from strop.models.adapters import Adapters, trainable_parameters
 from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint, Tensors
-from strop.models.parameters import Parameters
+from strop.models.parameters import Weights
 from strop.models.shape import Architecture
 from strop.models.whole import load_whole
 
-Trained = Adapters | Parameters
+Trained = Adapters | Weights
 
 
 class Model(Protocol):

@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 
 from strop.corpus.prepare import Prepared, check, prepare
 from strop.job import Job, Plan, UserError
+from strop.job.launch import is_first, launched, process_count
 from strop.job.source import bare_config, fetch
 from strop.training import hub, trackers
 from strop.training.folder import claimed
@@ -37,22 +39,30 @@ def train(
     watch = Stopwatch()
     if resume and not out:
         raise UserError("--resume needs --out, the folder of the run to go on with.")
+    if process_count() > 1 and not out:
+        raise UserError("Several processes must agree on the run's folder. Give --out.")
     check(job)
     trackers.require(job.track)
     folder = Path(os.path.abspath(os.path.expanduser(out or _new_folder())))
-    with claimed(folder, resume):
+    with claimed(folder, resume) if is_first() else _silent():
         if job.method != "full" or bare_config(job.model) is None:
             fetch(job.model, ["config.json", "adapter_config.json"])
         if job.push:
             job = replace(job, push=hub.repository(job.push))
-        prepared = _preparing(job)
+        prepared = _preparing(job) if is_first() else lambda: prepare(job)
 
-        if "torch" not in sys.modules:
+        if "torch" not in sys.modules and not launched():
             threading.Thread(target=_start_cuda, daemon=True).start()
 
         # Only now, since torch takes seconds to import, and the mistakes above need none of it.
         with _imported("strop.training.run") as module:
             return module.run(job, plan, prepared, folder, watch, _asked) | {"out": str(folder)}
+
+
+@contextmanager
+def _silent() -> Iterator[None]:
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
+        yield
 
 
 def _start_cuda() -> None:
@@ -88,7 +98,7 @@ def _new_folder() -> str:
 def _preparing(job: Job) -> Callable[[], Prepared]:
     """Start on the data, and return what waits for it. Off the main thread, its slow imports get their own process."""
     if isinstance(job.data, Iterator) or isinstance(job.eval_data, Iterator):
-        return lambda: prepare(job)  # the user's own code, such as a database cursor, may not bear another thread
+        return cache(lambda: prepare(job))  # the user's code, such as a database cursor, may not bear another thread
     future: Future[Prepared] = Future()
 
     def work() -> None:

@@ -1,0 +1,16 @@
+"""This process's place among those that torchrun started. Its variables are also what other launchers set."""
+
+import os
+
+
+def launched() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def process_count() -> int:
+    return int(os.environ["WORLD_SIZE"]) if launched() else 1
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes and speaks for all."""
+    return not launched() or int(os.environ["RANK"]) == 0
