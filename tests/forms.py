@@ -12,6 +12,18 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter has no bf16 arithmetic
 
 
+if DEVICE == "cpu":
+    from triton.runtime import interpreter
+
+    def _convert(bits, source, target, rounding, convert=interpreter._convert_float):
+        """To FP8 as a card does it. The interpreter's own drops the carry when it rounds up to a power of two."""
+        if not target.is_fp8e4nv():
+            return convert(bits, source, target, rounding)
+        return torch.tensor(bits).float().clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = _convert
+
+
 def draw(*shape, seed=0):
     """Values that 16 bits hold exactly, so that every form starts from the same ones."""
     generator = torch.Generator().manual_seed(seed + sum(shape))

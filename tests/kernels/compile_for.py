@@ -16,6 +16,7 @@ from strop.kernels.binary_block import Block, Setting, block_tuned
 from strop.kernels.convolution import convolve
 from strop.kernels.delta import delta_rule
 from strop.kernels.dropout import Dropout, drop, noise_for
+from strop.kernels.eightbit import EightBit
 from strop.kernels.frozen import FourBit
 from strop.kernels.gate import gate
 from strop.kernels.gated_norm import gated_norm
@@ -23,8 +24,10 @@ from strop.kernels.heads import Heads, split_heads
 from strop.kernels.launch import compiling
 from strop.kernels.linear import linear, margin_for
 from strop.kernels.loss import Head, head_loss
+from strop.kernels.narrow import narrow
 from strop.kernels.norm import Update, add_norm
 from strop.kernels.pointer import Noise, Scoring
+from strop.kernels.room import ROOM
 from strop.models.formats import pack
 from strop.models.recompute import backward
 
@@ -82,7 +85,12 @@ def launch_everything(dtype, with_products):
             a, b = torch.zeros(rank, 256, requires_grad=True), torch.zeros(256, rank)
             a.grad, b.grad = torch.zeros_like(a), torch.zeros_like(b)
             weight = FourBit((packed,), dtype, margin_for(rank))
-            both_ways(linear(new(3, 256), weight, None, Adapter(a, b, ((0, 256),), 2.0)))
+            for each in (weight, EightBit.of([torch.randn(256, 256)], dtype, ROOM, narrows=True)):
+                both_ways(linear(new(3, 256), each, None, Adapter(a, b, ((0, 256),), 2.0)))
+        both_ways(gate(new(3, 2 * 12288), narrow=True))
+        both_ways(torch.add(*add_norm(new(3, 4096), Update(new(3, 4096)), new(4096).data, 1e-6, narrow=True)))
+        for width in (6144, 57344):
+            narrow(new(3, width).data)
 
 
 def compiled_for(capability):

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
+import forms  # noqa: F401 (mends the interpreter's FP8)
 import pytest
 import reference
 import tiny
@@ -10,7 +12,7 @@ import torch
 from reference import documents, error
 
 from strop import Job, Plan
-from strop.kernels import linear
+from strop.kernels import linear, narrow
 from strop.training import planner
 from strop.training.card import Card
 
@@ -84,6 +86,30 @@ def test_interpreted_kernels_give_the_gradient_of_every_weight(tmp_path, monkeyp
     _, truth = reference.backward(reference.whole_model(job.model), batch)
     _, ours = gradients(reference.learner(job, Plan(recompute=1, offload="all")), batch)
     assert max(error(ours[key], truth[key]) for key in truth) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "changes", "alone"), [("qwen3", {}, 4), ("gemma4", tiny.GEMMA_SMALL, None)])
+def test_interpreted_fp8_is_the_plain_form_and_mostly_rounded_in_passing(tmp_path, request, family, changes, alone):
+    job, batch = Job(tiny.checkpoint(tmp_path, family, **changes), seq_len=32, dtype="fp32"), documents([4, 2])
+    exact, plain = (gradients(reference.learner(replace(job, weights=w), Plan()), batch) for w in ("bf16", "fp8"))
+    request.getfixturevalue("interpreted")
+    with mock.patch.object(narrow, "launch", wraps=narrow.launch) as launches:
+        loss, ours = gradients(reference.learner(replace(job, weights="fp8"), Plan()), batch)
+    assert loss == pytest.approx(plain[0], abs=1e-3)
+    assert error(ours, plain[1]) < error(plain[1], exact[1]) / 10 < 0.05
+    if alone:  # attention's output in each layer, its input's gradient in the second, and the last layer's output's
+        assert [call.args[0] for call in launches.call_args_list].count(narrow._narrow) == alone
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma4", "qwen3_5"])
+def test_fp8_on_the_card_is_within_twice_the_error_of_its_emulation(tmp_path, family):
+    job, batch = wide_job(tmp_path, family, weights="fp8"), documents([200, 3, 256, 77, 131])
+    _, truth = gradients(reference.learner(replace(job, dtype="fp32", weights="bf16"), Plan()), batch)
+    _, emulated = gradients(reference.learner(replace(job, dtype="fp32"), Plan()), batch)
+    assert 0 < error(emulated, truth) < 0.5
+    for plan in (Plan(), Plan(micro_batch=1, recompute="all"), Plan(eager=True)):
+        assert error(gradients(reference.learner(job, plan), batch)[1], truth) <= 2 * error(emulated, truth), plan
 
 
 @pytest.mark.gpu

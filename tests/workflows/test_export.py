@@ -123,7 +123,7 @@ def test_a_merge_into_the_unrounded_weights_says_how_far_that_is_from_training(t
 
 
 def without_adapter(subject, name, weight):
-    return merging.expand_plain(merging.pack(weight, "nf4"))
+    return merging.held(weight, "nf4").framed()
 
 
 def on_unrounded_weights(subject, name, weight):

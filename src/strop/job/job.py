@@ -9,7 +9,7 @@ from strop.job.settings import Settings, option
 from strop.job.source import bare_config
 
 ADAPTER_OPTIONS = ("rank", "alpha", "dropout", "targets")
-Weights = Literal["bf16", "nf4", "figquant", "figquant-classic"]
+Weights = Literal["bf16", "nf4", "figquant", "figquant-classic", "fp8"]
 # Names of files, folders or Hub data sets; or, from Python, the rows themselves.
 Data = tuple[str, ...] | Iterable[Mapping[str, Any]]
 

@@ -36,15 +36,15 @@ class Adapter:
 def place(adapter: Adapter, frame: Tensor, margin: int) -> None:
     """Write A into the rows below a framed weight, and scale * B into the columns beside it, with zeros around."""
     outputs, inputs = frame.shape[0] - margin, frame.shape[1] - margin
-    sources = _sources(adapter.spans, outputs, frame.device)
+    places = sources(adapter.spans, outputs, frame.device)
     launch(
-        _place, (blocks(outputs, 32) + blocks(inputs, 32),), frame, adapter.a, adapter.b, sources,
+        _place, (blocks(outputs, 32) + blocks(inputs, 32),), frame, adapter.a, adapter.b, places,
         outputs, inputs, len(adapter.a), adapter.scale, RANK=adapter.b.shape[1], MARGIN=margin, BLOCK=32,
     )  # fmt: skip
 
 
 @cache
-def _sources(spans: tuple[tuple[int, int], ...], outputs: int, device: torch.device) -> Tensor:
+def sources(spans: tuple[tuple[int, int], ...], outputs: int, device: torch.device) -> Tensor:
     """For each output, which span it is in (or -1), and its row of b."""
     span = torch.full((outputs,), -1)
     for index, (start, stop) in enumerate(spans):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from strop.kernels.eightbit import EightBit
 from strop.kernels.fourbit import Packed, expand
 
 
@@ -49,4 +50,4 @@ class FourBit:
         return frame
 
 
-Frozen = Dense | FourBit
+Frozen = Dense | FourBit | EightBit

@@ -103,3 +103,8 @@ def power_of_two(size: int) -> int:
 def hopper() -> bool:
     """Whether the card has Hopper's 227 KiB of shared memory to a block. Tiles for other cards stay within 99 KiB."""
     return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch == 90
+
+
+@cache
+def has_fp8() -> bool:
+    return triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch >= 89

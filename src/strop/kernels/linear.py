@@ -8,6 +8,9 @@ adapter in the weight's margin, and u and du in the room beside x and dy, so tha
 
     M = | W  sB |          y = [x u] M[:outputs]^T          dx = [dy du] M[:, :inputs]
         | A     |
+
+Weights in FP8 are folded likewise, so the adapter's share of the big products is rounded as theirs is. Its gradients
+come from x and dy in 16 bits.
 """
 
 from __future__ import annotations
@@ -18,10 +21,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear as product
 
+from strop.kernels import eightbit
 from strop.kernels.adapter import Adapter, accumulate, place
 from strop.kernels.dropout import drop
+from strop.kernels.eightbit import EightBit
 from strop.kernels.frozen import Dense, Frozen
 from strop.kernels.launch import blocks, tuned
+from strop.kernels.narrow import forget, narrow, put_beside
 from strop.kernels.room import ROOM, claim
 
 
@@ -32,6 +38,8 @@ def margin_for(ranks: int) -> int:
 
 def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool = True) -> Tensor:
     """Unless the output is `read`, it is left empty, and only the backward pass is prepared."""
+    if isinstance(weight, EightBit) and weight.narrows:
+        return _Narrow.apply(x, adapter and adapter.a, weight, bias, adapter, read)
     if read and adapter and weight.margin and tuned():
         return _Folded.apply(x, adapter.a, weight, bias, adapter)
     # Passing `a` tells autograd that the backward pass is wanted, even where x needs no gradient.
@@ -51,11 +59,9 @@ class _Plain(torch.autograd.Function):
         ctx.weight, ctx.adapter = weight, adapter
         y = product(x, matrix(weight), bias) if read else x.new_empty(len(x), weight.outputs)
         if adapter:
-            u = _dropped(x, adapter) @ adapter.a.to(x.dtype).T
-            b = adapter.b.to(x.dtype)
-            for outputs, ranks, rows in adapter.parts() if read else ():
-                y[:, outputs].addmm_(u[:, ranks], b[rows].T, alpha=adapter.scale)
-            ctx.save_for_backward(x, u)
+            ctx.save_for_backward(x, u := _down(x, adapter))
+            if read:
+                _add_up(y, u, adapter)
         return y
 
     @staticmethod
@@ -63,15 +69,79 @@ class _Plain(torch.autograd.Function):
         adapter = ctx.adapter
         dx = dy @ matrix(ctx.weight) if ctx.needs_input_grad[0] else None
         if adapter:
-            x, u = ctx.saved_tensors
-            a, b, du = adapter.a.to(x.dtype), (adapter.b * adapter.scale).to(x.dtype), torch.empty_like(u)
-            for outputs, ranks, rows in adapter.parts():
-                torch.mm(dy[:, outputs], b[rows], out=du[:, ranks])
-                adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
-            adapter.a.grad.add_(du.T @ _dropped(x, adapter))
+            du = _learn(adapter, dy, *ctx.saved_tensors)
             if dx is not None:
-                dx = drop(du @ a, adapter.dropout, onto=dx) if adapter.dropout else dx.addmm_(du, a)
+                _add_back(dx, du, adapter)
         return dx, None, None, None, None, None
+
+
+class _Narrow(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, _: Any, weight: EightBit, bias: Tensor | None, adapter: Adapter | None, read: bool
+    ) -> Tensor:
+        ctx.weight, ctx.adapter = weight, adapter
+        if adapter:
+            ctx.save_for_backward(x, u := _down(x, adapter))
+        if not read:
+            forget(x)
+            return x.new_empty(len(x), weight.outputs)
+        rows, folded = narrow(x), adapter if weight.spare else None
+        if folded:
+            put_beside(rows, u)
+        y = eightbit.product(rows, eightbit.forward_frame(weight, folded), weight, bias)
+        if adapter and not folded:
+            _add_up(y, u, adapter)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        weight, adapter, dx = ctx.weight, ctx.adapter, None
+        if adapter:
+            du = (_learn_in_one_read if weight.spare and tuned() else _learn)(adapter, dy, *ctx.saved_tensors)
+        if ctx.needs_input_grad[0]:
+            rows, folded = narrow(dy), adapter if weight.spare and not adapter.dropout else None
+            if folded:
+                put_beside(rows, du)
+            dx = eightbit.product(rows, eightbit.backward_frame(weight, folded), weight)
+            if adapter and not folded:
+                _add_back(dx, du, adapter)
+        return dx, None, None, None, None, None
+
+
+def _down(x: Tensor, adapter: Adapter) -> Tensor:
+    return _dropped(x, adapter) @ adapter.a.to(x.dtype).T
+
+
+def _add_up(y: Tensor, u: Tensor, adapter: Adapter) -> None:
+    b = adapter.b.to(y.dtype)
+    for outputs, ranks, rows in adapter.parts():
+        y[:, outputs].addmm_(u[:, ranks], b[rows].T, alpha=adapter.scale)
+
+
+def _add_back(dx: Tensor, du: Tensor, adapter: Adapter) -> None:
+    a = adapter.a.to(dx.dtype)
+    drop(du @ a, adapter.dropout, onto=dx) if adapter.dropout else dx.addmm_(du, a)
+
+
+def _learn(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
+    """Add to the adapter's gradients, and give du."""
+    b, du = (adapter.b * adapter.scale).to(x.dtype), torch.empty_like(u)
+    for outputs, ranks, rows in adapter.parts():
+        torch.mm(dy[:, outputs], b[rows], out=du[:, ranks])
+        adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
+    adapter.a.grad.add_(du.T @ _dropped(x, adapter))
+    return du
+
+
+def _learn_in_one_read(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
+    dy = dy if dy.stride(1) == 1 else dy.contiguous()
+    b = torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=x.dtype))
+    sums = torch.zeros_like(u, dtype=torch.float32)
+    for outputs, ranks, rows in adapter.parts():
+        accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, (b[rows], sums[:, ranks]))
+    accumulate(adapter.a.grad.T, _dropped(x, adapter), du := sums.to(x.dtype), 1.0)
+    return du
 
 
 def _dropped(x: Tensor, adapter: Adapter) -> Tensor:

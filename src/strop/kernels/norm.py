@@ -17,6 +17,7 @@ from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, kernel, launch, power_of_two, tl, tuned
 from strop.kernels.learned import partial_sums, summed
+from strop.kernels.narrow import companion, store_narrow
 from strop.kernels.room import roomy
 
 _LEARNING_ROWS = 8  # to a program, where it also sums their shares of a weight's gradient
@@ -31,11 +32,16 @@ class Update:
     scale: Tensor | None = None  # one value
 
 
-def add_norm(stream: Tensor, update: Update | None, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """The new residual stream, and its norm; with no `weight`, the stream twice."""
+def add_norm(
+    stream: Tensor, update: Update | None, weight: Tensor | None, eps: float, narrow: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The new residual stream, and its norm; with no `weight`, the stream twice.
+
+    With `narrow`, the norm and the update's gradient are wanted in FP8 too.
+    """
     if tuned():
         parts = (update.values, update.norm, update.scale) if update else (None, None, None)
-        return _AddNorm.apply(stream, *parts, weight, eps)
+        return _AddNorm.apply(stream, *parts, weight, eps, narrow)
     if update:
         stream = stream + (update.values if update.norm is None else norm_plain(update.values, update.norm, eps))
         stream = stream if update.scale is None else stream * update.scale
@@ -50,14 +56,15 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, stream: Tensor, update: Tensor | None, update_norm: Tensor | None, scale: Tensor | None,
-        weight: Tensor | None, eps: float,
+        weight: Tensor | None, eps: float, narrow: bool,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         tokens, width = stream.shape
         h, y = stream if update is None else torch.empty_like(stream), roomy(stream, width)
-        launch(_forward, (tokens,), stream, update, update_norm, scale, weight, h, y, y.stride(0), eps, **_shape(width))
+        outputs = h, y, *companion(y, narrow and weight is not None), y.stride(0)
+        launch(_forward, (tokens,), stream, update, update_norm, scale, weight, *outputs, eps, **_shape(width))
         inputs = None if weight is None else h, None if update_norm is None else update
         ctx.save_for_backward(*inputs, update_norm, scale, weight)
-        ctx.eps = eps
+        ctx.eps, ctx.narrow = eps, narrow
         ctx.set_materialize_grads(False)
         return h, y
 
@@ -69,15 +76,16 @@ class _AddNorm(torch.autograd.Function):
         d_stream = roomy(given, width)
         d_update = d_stream if update is None else roomy(given, width)
         strides = (0 if x is None else x.stride(0) for x in (dh, dy, d_stream))
-        _, of_update, of_update_norm, _, of_weight, _ = ctx.needs_input_grad
+        _, of_update, of_update_norm, _, of_weight, *_ = ctx.needs_input_grad
         rows = _LEARNING_ROWS if of_update_norm or of_weight else 1
         shares = [partial_sums(given, blocks(tokens, rows), width, wanted) for wanted in (of_update_norm, of_weight)]
+        narrow = companion(d_update, ctx.narrow and of_update)
         launch(
             _backward, (blocks(tokens, rows),), h, update, update_norm, scale, weight, dh, dy, d_stream, d_update,
-            *shares, tokens, *strides, ctx.eps, ROWS=rows, **_shape(width),
+            *narrow, *shares, tokens, *strides, ctx.eps, ROWS=rows, **_shape(width),
         )  # fmt: skip
         d_update_norm, d_weight = map(summed, shares)
-        return d_stream, d_update if of_update else None, d_update_norm, None, d_weight, None
+        return d_stream, d_update if of_update else None, d_update_norm, None, d_weight, None, None
 
 
 def _shape(width: int) -> dict[str, int]:
@@ -101,7 +109,8 @@ def _through_norm(dy: Tile, x: Tile, weight: Tile, eps: Float, WIDTH: tl.constex
 @kernel
 def _forward(
     stream: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, h_out: Pointer,
-    y_out: Pointer, y_stride: Int, eps: Float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    y_out: Pointer, narrow: Pointer, scales: Pointer, y_stride: Int, eps: Float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
@@ -115,13 +124,16 @@ def _forward(
         tl.store(h_out + row * WIDTH + columns, h, inside)
     y = h if weight is None else _normed(h, tl.load(weight + columns, inside, 0.0), eps, WIDTH)
     tl.store(y_out + row * y_stride + columns, y, inside)
+    if narrow is not None:
+        store_narrow(y.to(y_out.dtype.element_ty), narrow, scales, row, y_stride, columns, inside)
 
 
 @kernel
 def _backward(
     h_in: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, dh: Pointer, dy: Pointer,
-    d_stream: Pointer, d_update: Pointer, d_update_norm: Pointer, d_weight: Pointer, tokens: Int, dh_stride: Int,
-    dy_stride: Int, out_stride: Int, eps: Float, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    d_stream: Pointer, d_update: Pointer, narrow: Pointer, scales: Pointer, d_update_norm: Pointer, d_weight: Pointer,
+    tokens: Int, dh_stride: Int, dy_stride: Int, out_stride: Int, eps: Float,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
@@ -129,7 +141,9 @@ def _backward(
     of_update_norm, of_weight = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for index in range(1 if ROWS == 1 else tl.minimum(ROWS, tokens - tl.program_id(0) * ROWS)):
         row = program * ROWS + index
-        total = 0.0 if dh is None else tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
+        total = tl.zeros([BLOCK], tl.float32)
+        if dh is not None:
+            total = tl.load(dh + row * dh_stride + columns, inside, 0.0).to(tl.float32)
         if dy is not None:
             g = tl.load(dy + row * dy_stride + columns, inside, 0.0).to(tl.float32)
             if weight is not None:
@@ -143,8 +157,10 @@ def _backward(
         if update is not None:
             u = tl.load(update + row * WIDTH + columns, inside, 0.0)
             of_update_norm += _normed(u, total, eps, WIDTH)
-            du = _through_norm(total, u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
-            tl.store(d_update + row * out_stride + columns, du, inside)
+            total = _through_norm(total, u, tl.load(update_norm + columns, inside, 0.0), eps, WIDTH)
+            tl.store(d_update + row * out_stride + columns, total, inside)
+        if narrow is not None:
+            store_narrow(total.to(d_update.dtype.element_ty), narrow, scales, row, out_stride, columns, inside)
     if d_update_norm is not None:
         tl.store(d_update_norm + program * WIDTH + columns, of_update_norm, inside)
     if d_weight is not None:

@@ -18,8 +18,8 @@ IN_FP32 = ("log_rate", "step_bias")
 
 
 class Assembly(ABC):
-    def __init__(self, model: Architecture, device: torch.device) -> None:
-        self.model, self.device, self.nbytes = model, device, 0
+    def __init__(self, model: Architecture, device: torch.device, narrow: bool = False) -> None:
+        self.model, self.device, self.narrow, self.nbytes = model, device, narrow, 0
         self._ropes: dict[str, Rope] = {}
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Assembly(ABC):
             lends = any(other.borrows == index for other in model.attentions)
             parts |= {"mixer": Attention(shape, self._rope(shape), model.eps, lends, **own), "borrows": shape.borrows}
         parts |= {part: self.linear(joined) for part, joined in model.linears(index).items()}
-        return Layer(model.eps, model.gelu, **parts)
+        return Layer(model.eps, model.gelu, narrow=self.narrow, **parts)
 
     def _rope(self, shape: AttentionShape) -> Rope:
         """One for all the layers that turn alike, so that a pass works out its angles once."""

@@ -43,6 +43,7 @@ class Layer:
     mlp_norm: Tensor
     gate_up: _Projection
     down: _Projection
+    narrow: bool  # whether the projections read FP8
     # The rest are Gemma's.
     mixer_update_norm: Tensor | None = None
     mlp_update_norm: Tensor | None = None
@@ -59,19 +60,22 @@ class Layer:
 
         `extras` are any keys and values borrowed, then any embedding of this layer's own.
         """
-        stream, x = add_norm(stream, update, self.mixer_norm, self.eps)
+        stream, x = self._add_norm(stream, update, self.mixer_norm)
         x, *lent = self.mixer(self.mix_in(x), context, *(extras[:2] if self.borrows is not None else ()))
-        stream, x = add_norm(stream, Update(self.mix_out(x), self.mixer_update_norm), self.mlp_norm, self.eps)
+        stream, x = self._add_norm(stream, Update(self.mix_out(x), self.mixer_update_norm), self.mlp_norm)
         read = read or self.mlp_update_norm is not None
         x = self._mlp_in_slices(x, read) if context.sliced else self._mlp(x, read)
         if not (self.per_layer_in and self.per_layer_out):
             return stream, Update(x, self.mlp_update_norm, self.scale), lent
-        stream, x = add_norm(stream, Update(x, self.mlp_update_norm), None, self.eps)
+        stream, x = self._add_norm(stream, Update(x, self.mlp_update_norm), None)
         x = torch.nn.functional.gelu(self.per_layer_in(x), approximate="tanh") * extras[-1]
         return stream, Update(self.per_layer_out(x), self.per_layer_update_norm, self.scale), lent
 
+    def _add_norm(self, stream: Tensor, update: Update | None, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        return add_norm(stream, update, weight, self.eps, self.narrow)
+
     def _mlp(self, x: Tensor, read: bool) -> Tensor:
-        return self.down(gate(self.gate_up(x), self.gelu), read)
+        return self.down(gate(self.gate_up(x), self.gelu, self.narrow), read)
 
     def _mlp_in_slices(self, x: Tensor, read: bool) -> Tensor:
         """Each slice of the tokens is recomputed on its own, so the MLP's wide middle never exists whole."""
@@ -86,7 +90,7 @@ class Layer:
         """As one function from stream to stream, for recomputation."""
         # The second run, the one with gradients on, is for the backward pass alone: nothing reads its last product.
         stream, update, lent = self(context, stream, None, extras, read=not torch.is_grad_enabled())
-        return add_norm(stream, update, None, self.eps)[0], *lent
+        return self._add_norm(stream, update, None)[0], *lent
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from strop.job import UserError
 from strop.kernels.adapter import Adapter
+from strop.kernels.eightbit import EightBit
 from strop.kernels.fourbit import Packed
 from strop.kernels.frozen import Dense, FourBit, Frozen
 from strop.kernels.linear import margin_for
 from strop.kernels.ranks import Ranks
+from strop.kernels.room import ROOM
 from strop.models.adapters import Adapters
 from strop.models.assembly import Assembly
 from strop.models.checkpoint import Tensors
@@ -32,6 +34,7 @@ class Storage:
     fold: bool = False  # leave margins for the adapters
     embedding_on_host: bool = False
     sharded_over: Ranks | None = None  # for trained weights
+    narrow: bool = False  # whether weights in FP8 have their inputs rounded to it too
 
     def for_checkpoint(self, tensors: Tensors) -> "Storage":
         return replace(self, weights=format_to_pack(self.weights, tensors))
@@ -62,7 +65,7 @@ def checked_ends(model: Architecture, tensors: Tensors) -> list[str]:
 
 class _Reader(Assembly):
     def __init__(self, model: Architecture, tensors: Tensors, adapters: Adapters, storage: Storage) -> None:
-        super().__init__(model, storage.device)
+        super().__init__(model, storage.device, storage.narrow)
         self.tensors, self.adapters, self.storage = tensors, adapters, storage
 
     def tensor(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -86,6 +89,11 @@ class _Reader(Assembly):
 
 def frozen(parts: Sequence[Tensor] | Sequence[Packed], adapter: Adapter | None, storage: Storage) -> Frozen:
     """Matrices, one above the other, as `storage` keeps them. Those already packed stay as they are."""
+    if storage.weights == "fp8":
+        spare = ROOM if storage.narrow and adapter and len(adapter.a) <= ROOM else 0
+        return EightBit.of(
+            [cast(Tensor, part).to(storage.device) for part in parts], storage.dtype, spare, storage.narrow
+        )
     margin = margin_for(len(adapter.a)) if storage.fold and adapter else 0
     if storage.weights != "bf16" or isinstance(parts[0], Packed):
         packed = (p if isinstance(p, Packed) else pack(p.to(storage.device), storage.weights) for p in parts)

@@ -20,6 +20,7 @@ from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import OutOfMemory
 from strop.kernels.adamw import AdamW
 from strop.kernels.dropout import noise_for, step_key
+from strop.kernels.eightbit import multiplies_fp8
 from strop.kernels.launch import blocks, form, wake
 from strop.kernels.ranks import ALONE, Ranks
 from strop.models import rope
@@ -81,7 +82,12 @@ class Learner:
             wake()
         fold = not route.eager and self.card.modern
         on_host, sharded_over = route.offload != "none", ranks if route.shards else None
-        storage = Storage(job.weights, DTYPES[job.dtype], device, fold, on_host, sharded_over)
+        storage = Storage(job.weights, DTYPES[job.dtype], device, fold, on_host, sharded_over, job.weights == "fp8")
+        if storage.narrow and not multiplies_fp8(device, storage.dtype):
+            log.warning(
+                f"FP8 products need bf16 and a card of the Ada generation or later. In {job.dtype} on the "
+                f"{self.card.name} they are emulated: rounded alike, but slower than --weights bf16."
+            )
         with self._fitting():
             self.model, self.trained = trainee.load(job, checkpoint, model, storage)
         self._passes: Passes | None = None

@@ -9,7 +9,7 @@ from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
 from strop.training.trainee import trainable
 
-_BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25}
+_BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25, "fp8": 8.25}
 
 
 def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> dict[str, int]:
@@ -45,7 +45,8 @@ def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:
     others = (model.parameters - sum(matrices) - model.looked_up * (route.offload != "none")) * size
     if job.weights == "bf16":
         return others + int(sum(matrices) * size * 1.03)  # with their margins
-    return others + int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * (14 if route.eager else size)
+    unpacked = 14 if route.eager or job.weights == "fp8" else size  # which is rounded in fp32 as it loads
+    return others + int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * unpacked
 
 
 def _kept(job: Job, model: Architecture, block: Block, route: Route, at_once: float) -> float:

@@ -56,7 +56,7 @@ def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: in
 
     if fits():
         return ["no plan option pinned"]
-    packing = [{"method": "lora"}] if job.method == "full" else [{"weights": "nf4"}] * (job.weights == "bf16")
+    packing = [{"method": "lora"}] if job.method == "full" else [{"weights": "nf4"}] * (job.weights in ("bf16", "fp8"))
     cards = (n for n in (2, 4, 8, 16) if n > card.count and card.capability and job.method == "full")
     more = next(([f"{n} such cards through torchrun"] for n in cards if fits(replace(card, count=n))), [])
     kinds: list[list[dict[str, Any]]] = [

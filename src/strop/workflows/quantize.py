@@ -17,10 +17,9 @@ from strop.corpus.document import Document
 from strop.corpus.prepare import check, prepare
 from strop.job import Job, RunError, UserError
 from strop.job.quantizing import Quantizing
-from strop.kernels.fourbit import expand
 from strop.models import hosted
 from strop.models.checkpoint import Checkpoint, Tensors, find
-from strop.models.formats import pack
+from strop.models.formats import held
 
 _LOGIT_ROWS = 256  # compared at once
 
@@ -125,11 +124,10 @@ def _apply(name: str, projections: list[_Projection], device: torch.device, inst
     for each in projections:
         weight = each.oriented(each.original.to(device)).contiguous()
         start = _now(device)
-        packed = weight.bfloat16() if name == "bf16" else pack(weight, name)
+        packed = held(weight, name)
         seconds += _now(device) - start
         stored += packed.nbytes
-        result = torch.empty(weight.shape, dtype=torch.float32, device=device)
-        result.copy_(packed) if isinstance(packed, Tensor) else expand(packed, result)
+        result = packed.framed().float()
         if install:
             # A new tensor: the parameter's own may be the original.
             each.parameter.data = each.oriented(result).to(each.parameter, copy=True)

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from strop.job import UserError
 from strop.job.source import fetch
-from strop.kernels.fourbit import expand_plain
 from strop.models.checkpoint import INDEX, Tensors
-from strop.models.formats import pack
+from strop.models.formats import held
 from strop.models.loading import checked_ends
 from strop.models.shape import HEAD
 from strop.training.card import this_card
@@ -66,7 +65,7 @@ def merged(subject: Trained, name: str, stored: Tensor) -> Tensor:
     """
     weight = stored.to(this_card().device)
     if name in subject.quantised:
-        weight = expand_plain(pack(weight, subject.job.weights))
+        weight = held(weight, subject.job.weights).framed()
     weight = weight.float()
     if update := subject.updates.get(name):
         weight = torch.addmm(weight, update.b.to(weight), update.a.to(weight), alpha=update.scale)

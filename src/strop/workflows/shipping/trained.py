@@ -51,7 +51,7 @@ class Trained:
 
     @cached_property
     def quantised(self) -> list[str]:
-        """The modules whose weights were rounded to four bits."""
+        """The modules whose weights were rounded to four or eight bits."""
         linears = () if self.job.weights == "bf16" else self.architecture.all_linears()
         return module_names(linears)
 
