@@ -42,7 +42,7 @@ def requests(count=9, temperature=0.0):
     prompts = [tuple(rng.choices(range(256), k=length)) for length in [1, 7, 8, 9, 30, 16, 3]]
     prompts = (prompts * count)[:count]
     return [
-        Request([], prompt, min(rng.choice([1, 5, 14, 20]), 40 - len(prompt)), temperature, seed)
+        Request(prompt, min(rng.choice([1, 5, 14, 20]), 40 - len(prompt)), temperature, seed)
         for seed, prompt in enumerate(prompts)
     ]
 
@@ -110,12 +110,12 @@ def test_finished_rows_are_refilled_so_that_steps_are_few(llama, monkeypatch):
     limit(monkeypatch, 4, 1000)
     sizes, step = [], slots.Slots.step
     monkeypatch.setattr(slots.Slots, "step", lambda self, ids, at: sizes.append(len(ids)) or step(self, ids, at))
-    found = answers(llama, [Request([], (1, 2), most, 0.0, 0) for most in [31] + [4] * 30], Rule(0, 1.0, ()))
+    found = answers(llama, [Request((1, 2), most, 0.0, 0) for most in [31] + [4] * 30], Rule(0, 1.0, ()))
     assert (len(sizes), sum(sizes)) == (30, sum(len(tokens) - 1 for tokens in found))
 
 
 def test_the_cache_stays_within_the_memory_and_short_answers_get_narrower_rows(llama, monkeypatch):
-    asked = [Request([], (5,) * 400, 3, 0.0, 0), *requests(20)]
+    asked = [Request((5,) * 400, 3, 0.0, 0), *requests(20)]
     expected, reserved, reserve = answers(llama, asked), [], slots.Slots.reserve
     monkeypatch.setattr(builtin._Sampler, "_room", lambda self: 500_000)
     monkeypatch.setattr(
@@ -147,7 +147,7 @@ def test_when_memory_runs_out_fewer_go_at_a_time_and_none_changes(llama, monkeyp
 def test_tokens_are_drawn_as_transformers_weighs_them(top_k, top_p):
     torch.manual_seed(0)
     logits, count = 2 * torch.randn(1, 16), 4000
-    drafts = [Draft(0, Request([], (0,), 1, 1.6, seed)) for seed in range(count)]
+    drafts = [Draft(0, Request((0,), 1, 1.6, seed)) for seed in range(count)]
     extend(drafts, logits.expand(count, -1), Rule(top_k, top_p, ()))
     warpers = [transformers.TemperatureLogitsWarper(1.6), transformers.TopKLogitsWarper(top_k or 16)]
     shares = transformers.LogitsProcessorList([*warpers, transformers.TopPLogitsWarper(top_p)])(None, logits).softmax(1)
@@ -160,7 +160,7 @@ def test_tokens_are_drawn_as_transformers_weighs_them(top_k, top_p):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_give_no_answer(temperature, value):
     with pytest.raises(RunError, match="not finite"):
-        extend([Draft(0, Request([], (0,), 1, temperature, 0))], torch.tensor([[1.0, value, 0.0]]), RULE)
+        extend([Draft(0, Request((0,), 1, temperature, 0))], torch.tensor([[1.0, value, 0.0]]), RULE)
 
 
 class Recording(TorchDispatchMode):

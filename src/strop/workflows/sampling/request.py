@@ -1,16 +1,18 @@
 """What a sampler is asked, and what it gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Request:
-    messages: list[dict[str, Any]]
-    prompt: tuple[int, ...]  # the messages in the chat template
+    prompt: tuple[int, ...]
     most: int  # tokens of the answer, its stop token included
     temperature: float  # 0 is greedy
     seed: int
+    messages: Sequence[dict[str, Any]] = ()  # what the prompt says, for a server
+    place: str = ""  # its row
 
     @property
     def longest(self) -> int:

@@ -1,0 +1,71 @@
+"""strop eval"""
+
+from dataclasses import asdict, fields, make_dataclass
+from dataclasses import field as declare
+from typing import Any
+
+import strop
+from strop.cli.command import Command
+from strop.corpus.progress import printable
+from strop.job import Job, Plan
+from strop.job.sampling import Evaluating
+from strop.job.settings import Settings
+
+_OF_JOB = (
+    *("model", "data", "dtype", "seq_len", "seed", "loss_on", "template", "tokenizer"),
+    *("columns", "max_rows", "skip_bad_rows"),
+)
+# The part of a job that applies.
+_Subject = make_dataclass(
+    "Subject",
+    [(f.name, f.type, declare(default=f.default, metadata=f.metadata)) for f in fields(Job) if f.name in _OF_JOB],
+    bases=(Settings,),
+    frozen=True,
+)
+
+
+def show_scores(result: dict[str, Any], base: str, model: str) -> None:
+    """The table of `rows`, with those headings for the two models."""
+    names = {"base": base, "model": model, "difference": "difference"}
+    shown = [name for name in names if any(row[name] is not None for row in result["rows"])]
+    lines = [["", "temperature", *(names[name] for name in shown)]]
+    for row in result["rows"]:
+        temperature = "" if row["temperature"] is None else f"{row['temperature']:g}"
+        lines.append([row["metric"], temperature, *(_cell(row, name) for name in shown)])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print("In brackets: 95% intervals" + (f", over {result['problems']:,} problems." if result["answers"] else "."))
+    for each in result["answers"]:
+        if each["cut_off"]:
+            print(
+                f"{names[each['of']]}, at temperature {each['temperature']:g}: "
+                f"{each['cut_off']:,} of {each['count']:,} answers were cut off by the token limit."
+            )
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    form = "+" * (name == "difference") + (".4f" if row["metric"] == "loss" else ".1%")
+    interval = row[f"{name}_interval"]
+    return f"{row[name]:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+
+
+def _show(result: dict[str, Any]) -> None:
+    if result["loss"] is not None:
+        print(
+            f"loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
+            f"{result['bits_per_token']:.3f} bits a token, on {result['supervised_tokens']:,} tokens"
+        )
+    if result["base"]:
+        print(f"base: {printable(result['base'])}")
+    show_scores(result, "base", "run" if result["base"] else "model")
+
+
+COMMAND = Command(
+    name="eval",
+    summary="measure loss, answer match or pass@k, for a run beside its base model",
+    settings={"what to score": Evaluating, "data": _Subject, "plan": Plan},
+    positional=("model", "data"),
+    run=lambda asked, subject, plan: strop.eval(Job(**asdict(subject)), plan=plan, **asdict(asked)),
+    show=_show,
+)

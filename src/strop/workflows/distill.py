@@ -1,0 +1,147 @@
+"""Self-distillation: sample a model's answers to prompts, train it on them, and compare before with after."""
+
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.corpus.prepare import check
+from strop.job import Job, Plan, RunError, UserError
+from strop.job.sampling import Distilling
+from strop.job.source import read_json
+from strop.models.adapters import targeted
+from strop.training import trackers
+from strop.training.folder import DISTILL, GENERATION, SAMPLES, claimed, has_saved, write
+from strop.training.progress import say
+from strop.workflows.evaluation.tasks import scored, task_of
+from strop.workflows.push import push
+from strop.workflows.sampling.endpoint import Endpoint
+from strop.workflows.sampling.prompts import Prompt, read_prompts
+from strop.workflows.sampling.request import Answer
+from strop.workflows.sampling.sampler import Drawing, answers, subject_of
+from strop.workflows.sampling.samples import FORMAT, as_message
+from strop.workflows.shipping.trained import Trained
+from strop.workflows.train import train
+
+log = logging.getLogger("strop")
+_DERIVED = Plan()
+_STUB = 80  # characters
+_OF_TRAINING = ("steps", "loss", "eval_loss_before", "eval_loss", "tokens_per_second", "peak_bytes", "seconds")
+
+
+def distill(job: Job, out: str | os.PathLike[str], *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
+    """Distil on the prompts in the job's data, into the run `out`, or go on there. `options` are the command's flags."""
+    asked, folder = Distilling(**options), Path(os.path.abspath(os.path.expanduser(out)))
+    check(job)
+    trackers.require(job.track)
+    with claimed(folder, resume=True):
+        if has_saved(folder) and not (folder / DISTILL).is_dir():
+            raise UserError(f"{folder} holds a run that was not distilled. Give another --out.")
+        subject = subject_of(job, job.weights)
+        targeted(job.targets, list(subject.architecture.all_linears()))  # before the hours of sampling, not after
+        prompts, held_out, counts = _split(job, subject)
+        task = task_of(held_out, asked) if held_out else "loss"
+        if not (held_out or asked.sample_only):
+            if asked.task or asked.run_code:
+                raise UserError("There are no held-out problems to score. Give --holdout or --eval-data.")
+            log.warning("Nothing will show whether this helps. --holdout or --eval-data compares before with after.")
+        counts |= _sample(subject, job, plan, asked, prompts, held_out, folder)
+    result = dict.fromkeys(_OF_TRAINING) | {"out": str(folder), "sampling": counts}
+    result |= {"task": task, "problems": len(held_out), "rows": [], "answers": []}
+    if asked.sample_only:
+        return result
+    if not counts["kept"]:
+        raise RunError(f"No answer in {folder / SAMPLES} is fit to learn. Look at them, and change the sampling.")
+
+    files = [(str(path),) * path.exists() for path in (folder / DISTILL / f"{name}.jsonl" for name in _SETS)]
+    learning = replace(job, data=files[0], eval_data=files[1], holdout=0.0, columns=(), max_rows=None)
+    result |= train(learning, folder, plan=plan, resume=True)
+    _set_decoding(folder, asked)
+    if job.push:
+        push(folder, job.push)
+    if task != "loss":
+        temperatures = tuple(dict.fromkeys(asked.decode_temperature))
+        drawing = Drawing(temperatures, asked.top_k, asked.top_p, asked.max_tokens, asked.eval_samples, job.seed)
+        run = subject_of(Job(str(folder), dtype=job.dtype), None)
+        # Both by the built-in sampler, even beside a server, which has only the first.
+        before = answers(subject, job.model, held_out, drawing, plan, None, folder / DISTILL / "before.jsonl")
+        after = answers(run, str(folder), held_out, drawing, plan, None, folder / DISTILL / "after.jsonl")
+        result |= scored(task, held_out, after, before)
+    write(folder / DISTILL / "result.json", {key: result[key] for key in result if key != "out"} | {"format": FORMAT})
+    return result
+
+
+_SETS = ("train", "held-out")
+
+
+def _split(job: Job, subject: Trained) -> tuple[list[Prompt], list[Prompt], dict[str, int]]:
+    """The prompts to learn from, those that are held out, and counts of both and of the rest."""
+    prompts, counts = read_prompts(job.data, job.max_rows, job, subject)
+    if not isinstance(job.eval_data, tuple) or job.eval_data:
+        held_out, _ = read_prompts(job.eval_data, None, job, subject)
+    else:
+        order = np.random.RandomState(np.random.MT19937(job.seed)).permutation(len(prompts))
+        count = max(1, round(job.holdout * len(prompts))) if job.holdout else 0
+        held_out = [prompts[index] for index in np.sort(order[:count])]
+    withheld = {prompt.key for prompt in held_out}
+    learned = [prompt for prompt in prompts if prompt.key not in withheld]
+    if not learned:
+        raise UserError("Every prompt is held out. Lower --holdout, or give --eval-data other prompts.")
+    left = {"repeated": counts["repeated"], "unreadable": counts["unreadable"], "withheld": len(prompts) - len(learned)}
+    say(f"prompts: {len(learned):,}" + "".join(f", without {n:,} {what}" for what, n in left.items() if n))
+    return learned, held_out, {"prompts": len(learned), **left}
+
+
+def _sample(
+    subject: Trained, job: Job, plan: Plan, asked: Distilling, prompts: list[Prompt], held_out: list[Prompt], folder: Path
+) -> dict[str, int]:
+    """Sample what is missing, write the data that training reads, and count what befell the answers."""
+    drawing = Drawing((asked.temperature,), asked.top_k, asked.top_p, asked.max_tokens, asked.samples, job.seed)
+    endpoint = Endpoint(asked) if asked.endpoint else None
+
+    def rows(prompts: Sequence[Prompt], path: Path) -> tuple[list[dict[str, Any]], Counter[str]]:
+        groups = answers(subject, job.model, prompts, drawing, plan, endpoint, path)[asked.temperature]
+        kept, counts = [], Counter(answers=0, tokens=0, cut_off=0, empty=0, stubs=0, special=0, kept=0)
+        for prompt, group in zip(prompts, groups, strict=True):  # in the prompts' order, whichever ended first
+            for answer in group:
+                fate = _fate(answer, subject)
+                counts.update({"answers": 1, "tokens": answer.tokens or 0, "cut_off": answer.cut_off, fate: 1})
+                kept += [prompt.row(as_message(answer))] * (fate == "kept")
+        return kept, counts
+
+    learned, counts = rows(prompts, folder / SAMPLES)
+    measured = [prompt.row(prompt.reference) for prompt in held_out if prompt.reference]
+    if held_out and not measured:
+        say("the held-out prompts have no answers, so the held-out loss is on the model's own")
+        measured, _ = rows(held_out, folder / DISTILL / "held-out-samples.jsonl")
+    (folder / DISTILL).mkdir(exist_ok=True)
+    for name, some in zip(_SETS, (learned, measured), strict=True):
+        path, content = folder / DISTILL / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in some).encode()
+        if has_saved(folder) and content != (path.read_bytes() if path.exists() else b""):
+            raise UserError(f"{folder} has trained on other prompts or answers than these. Give another --out.")
+        write(path, content) if content else path.unlink(missing_ok=True)
+    return counts
+
+
+def _fate(answer: Answer, subject: Trained) -> str:
+    """Nothing is checked for correctness."""
+    text = answer.text.strip()
+    if not (text or (answer.cut_off and answer.reasoning.strip())):
+        return "empty"
+    if subject.vocabulary.spells_control(text):  # training would read it as text, which the model did not write
+        return "special"
+    short = len(text) < _STUB and "\n" not in text and not answer.reasoning
+    return "stubs" if short and not answer.cut_off else "kept"
+
+
+def _set_decoding(folder: Path, asked: Distilling) -> None:
+    temperature = asked.decode_temperature[0]
+    stops = {"eos_token_id": read_json(folder / GENERATION)["eos_token_id"]}
+    drawing = {"temperature": temperature, "top_k": asked.top_k, "top_p": asked.top_p} if temperature else {}
+    write(folder / GENERATION, stops | {"do_sample": bool(temperature)} | drawing)

@@ -1,0 +1,119 @@
+"""Measure a model on data: its loss, and its answers where they can be scored. A run stands beside its base model."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from strop.corpus.prepare import check
+from strop.corpus.sources import token_places
+from strop.job import Job, Plan, UserError
+from strop.job.sampling import Evaluating, Task
+from strop.job.source import fetch
+from strop.models.checkpoint import Checkpoint, find
+from strop.training.folder import JOB
+from strop.training.progress import say
+from strop.workflows.evaluation.loss import measured
+from strop.workflows.evaluation.tasks import scored, task_of
+from strop.workflows.sampling.endpoint import Endpoint
+from strop.workflows.sampling.prompts import Prompt, read_prompts
+from strop.workflows.sampling.sampler import Drawing, answers, subject_of
+from strop.workflows.shipping.trained import Trained, _job
+
+log = logging.getLogger("strop")
+_DERIVED = Plan()
+_GLANCE = 20  # rows that tell whether the data holds problems
+
+
+def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
+    """Measure the job's model on the job's data. `options` are the command's own flags."""
+    asked = Evaluating(**options)
+    check(job)
+    data = list(job.data) if isinstance(job.data, Iterator) else job.data  # it is read more than once
+    job, model = replace(job, data=data, holdout=0.0, eval_data=()), find(job.model)
+    path = fetch(job.model, [JOB]) / JOB
+    run = _job(path) if path.is_file() else Job(job.model)
+    weights = asked.weights or (run.weights if job.weights == Job.weights else job.weights)
+    # As in chat: a run's bf16 gives way to what the card has.
+    job = replace(job, weights=weights, dtype=run.dtype if job.dtype == "auto" and run.dtype != "bf16" else job.dtype)
+    base = _base(model, run, job.model) if asked.base else None
+
+    result = dict.fromkeys(["loss", "perplexity", "bits_per_token", "supervised_tokens", "problems"])
+    result |= {"task": "loss", "model": job.model, "base": base and base.name, "rows": [], "answers": []}
+    task, problems = _problems(job, asked)
+    if asked.endpoint and task == "loss":
+        raise UserError("A server gives answers, and no loss. Drop --endpoint, or give --task match or --run-code.")
+    if not asked.endpoint and (not problems or all(problem.reference for problem in problems)):
+        result |= measured(job, plan, model, base)
+    if task != "loss":
+        scores = _scores(job, plan, asked, task, problems, base)
+        first = [row for row in scores["rows"] if row["temperature"] == scores["rows"][0]["temperature"]]
+        result |= scores | {"rows": result["rows"] + scores["rows"]} | {row["metric"]: row["model"] for row in first}
+    return result
+
+
+def _base(model: Checkpoint, run: Job, name: str) -> Checkpoint | None:
+    if model.adapter:
+        return replace(model, adapter=None)
+    if run.model == name:
+        return None
+    try:
+        base = find(run.model)
+    except UserError as error:  # as where it began from random weights
+        say(f"no base model to compare with: {error}")
+        return None
+    return None if base == model else base
+
+
+def _problems(job: Job, asked: Evaluating) -> tuple[Task, list[Prompt]]:
+    if asked.task == "loss" or (token_places(job.data) and not (asked.task or asked.run_code)):
+        return "loss", []
+    subject = subject_of(job, job.weights)
+    if not (asked.task or asked.run_code):
+        try:
+            glance, _ = read_prompts(job.data, min(job.max_rows or _GLANCE, _GLANCE), job, subject)
+        except UserError:  # such as rows with tools. Reading for the loss reports what is really wrong.
+            return "loss", []
+        if task_of(glance, asked) == "loss":
+            return "loss", []
+    problems, counts = read_prompts(job.data, job.max_rows, job, subject)
+    say(f"problems: {len(problems):,}" + "".join(f", without {n:,} {what} rows" for what, n in counts.items() if n))
+    return task_of(problems, asked), problems
+
+
+def _scores(
+    job: Job, plan: Plan, asked: Evaluating, task: Task, problems: list[Prompt], base: Checkpoint | None
+) -> dict[str, Any]:
+    subject, endpoint = subject_of(job, job.weights), Endpoint(asked) if asked.endpoint else None
+    drawing, folder = _drawing(subject, asked, job.seed), asked.out and Path(asked.out).expanduser()
+    if drawing.samples > 1 and not any(drawing.temperatures):
+        raise UserError("Greedy answers are all the same, so --samples needs a --temperature above 0.")
+    if base and endpoint:
+        names = {endpoint.listed(job.model), endpoint.listed(base.name)}
+        if len(names - {None}) < 2:
+            if endpoint.listed(base.name) and not endpoint.listed(job.model):
+                raise UserError(f"{endpoint.url} serves {base.name}, and not the run. Serve it as {job.model}.")
+            log.warning("%s does not list both the run and %s, so the run is measured alone.", endpoint.url, base.name)
+            base = None
+
+    def answers_of(subject: Trained, name: str, file: str) -> Any:
+        return answers(subject, name, problems, drawing, plan, endpoint, folder / file if folder else None)
+
+    after, before = answers_of(subject, job.model, "answers.jsonl"), None
+    if base:  # in the run's template and weight format, so that training is all that differs
+        updates = subject_of(replace(job, model=str(base.adapter)), None).updates if base.adapter else {}
+        before = answers_of(replace(subject, checkpoint=base, updates=updates), base.name, "base-answers.jsonl")
+    settings = {"top_k": drawing.top_k, "top_p": drawing.top_p, "base": base and base.name}
+    return scored(task, problems, after, before) | settings
+
+
+def _drawing(subject: Trained, asked: Evaluating, seed: int) -> Drawing:
+    config = subject.generation if subject.generation.get("do_sample") else {"temperature": 0.0}
+    try:
+        own = Evaluating(**{key: config[key] for key in ("temperature", "top_k", "top_p") if config.get(key) is not None})
+    except UserError as error:
+        raise UserError(f"The model's generation_config.json has a bad value: {error}") from None
+    top_k = (own.top_k or 0) if asked.top_k is None else asked.top_k
+    temperatures = tuple(dict.fromkeys(asked.temperature or own.temperature or (1.0,)))
+    return Drawing(temperatures, top_k, asked.top_p or own.top_p or 1.0, asked.max_tokens, asked.samples, seed)

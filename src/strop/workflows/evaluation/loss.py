@@ -1,0 +1,74 @@
+"""Loss on data, by the same passes that measure it in training."""
+
+import gc
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from strop.corpus.prepare import prepare
+from strop.corpus.store import Examples
+from strop.job import Job, Plan, RunError, UserError
+from strop.models.checkpoint import Checkpoint
+from strop.models.families import architecture
+from strop.training import start
+from strop.training.learner import Learner
+from strop.training.progress import say
+from strop.workflows.evaluation.statistics import ratio
+from strop.workflows.evaluation.tasks import row
+
+_GROUPS = 200  # of examples, whose spread gives the interval. Fewer keep the passes full.
+_SLICE = 512  # examples that are in memory at a time
+_PASS_TOKENS = 8192
+
+
+def measured(job: Job, plan: Plan, model: Checkpoint, base: Checkpoint | None) -> dict[str, Any]:
+    """The loss of `model` on the job's data, and of `base` on the same tokens."""
+    shape = architecture(model.config, model.name)
+    job = replace(job, seq_len=min(job.seq_len, shape.context))
+    data = prepare(job)
+    say(*data.summary())
+    if data.largest_id >= shape.vocabulary:
+        raise UserError(
+            f"The data has token id {data.largest_id}, and {job.model} knows only {shape.vocabulary} tokens. "
+            "Use the tokenizer that the model was trained with."
+        )
+    sums, counts = _sums(job, plan, model, data.train)
+    estimates = [ratio(sums, counts)]
+    if base:
+        before, _ = _sums(job, plan, base, data.train)
+        estimates += [ratio(before, counts), ratio([a - b for a, b in zip(sums, before, strict=True)], counts)]
+    loss = estimates[0][0]
+    return {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 700)),  # JSON has no infinity
+        "bits_per_token": loss / math.log(2),
+        "supervised_tokens": sum(counts),
+        "rows": [row("loss", None, *estimates)],
+    }
+
+
+def _sums(job: Job, plan: Plan, checkpoint: Checkpoint, examples: Examples) -> tuple[list[float], list[int]]:
+    """Each group's summed loss, and its supervised tokens."""
+    gc.collect()  # the model before this one
+    torch.cuda.empty_cache()
+    # Only what says how to read the data and hold the weights. A fresh adapter adds nothing, so the least will do.
+    job = Job(job.model, weights=job.weights, dtype=job.dtype, seq_len=job.seq_len)
+    if checkpoint.adapter:
+        job = start.adopted(job, checkpoint.adapter, list(architecture(checkpoint.config, job.model).all_linears()), ())
+    groups = np.array_split(np.arange(len(examples)), min(_GROUPS, len(examples)))
+    longest = int(examples.lengths.max())
+    most_tokens = max(min(longest, job.seq_len), min(longest * len(groups[0]), _PASS_TOKENS))
+    learner = Learner(job if checkpoint.adapter else replace(job, rank=1), plan, checkpoint, most_tokens)
+    if checkpoint.adapter:
+        learner.adapters.load(start.tensors(checkpoint.adapter), job.model)
+    sums, counts = [], []
+    for group in groups:
+        scores = [learner.evaluate(examples.documents(group[i : i + _SLICE].tolist())) for i in range(0, len(group), _SLICE)]
+        sums.append(sum(score.loss * score.supervised for score in scores))
+        counts.append(sum(score.supervised for score in scores))
+    if not math.isfinite(sum(sums)):
+        raise RunError(f"The loss of {checkpoint.name} is {sum(sums)}. Try --dtype bf16 or fp32, or another checkpoint.")
+    return sums, counts

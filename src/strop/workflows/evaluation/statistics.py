@@ -1,0 +1,49 @@
+"""Scores with their 95% intervals. The unit is the problem: answers to one problem are not independent."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_Z = 1.959964
+Estimate = tuple[float, list[float] | None]
+
+
+def pass_at(k: int, passed: int, samples: int) -> float:
+    """The chance that k of the answers, drawn without putting back, hold one that passed: unbiased for k <= samples."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def share(scores: Sequence[float]) -> Estimate:
+    """The mean of scores from 0 to 1, with Wilson's interval. Scores between the two only make that cautious."""
+    mean, weight = math.fsum(scores) / len(scores), _Z**2 / len(scores)
+    middle, half = mean + weight / 2, math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
+    return mean, [max((middle - half) / (1 + weight), 0.0), min((middle + half) / (1 + weight), 1.0)]
+
+
+def paired(after: Sequence[float], before: Sequence[float]) -> Estimate:
+    """The mean change of scores, problem by problem.
+
+    The interval is Bonett and Price's: one more problem that was won and one that was lost, so that a few problems
+    that all agree give no false certainty.
+    """
+    changes = np.subtract(after, before)
+    padded = np.append(changes, [1.0, -1.0])
+    half = _Z * padded.std() / math.sqrt(len(padded))
+    return float(changes.mean()), [max(float(padded.mean() - half), -1.0), min(float(padded.mean() + half), 1.0)]
+
+
+def ratio(sums: Sequence[float], counts: Sequence[int]) -> Estimate:
+    """A mean over tokens that come in independent groups, from each group's sum and count."""
+    mean, groups = math.fsum(sums) / sum(counts), len(sums)
+    if groups < 2:
+        return mean, None
+    residuals = np.subtract(sums, mean * np.asarray(counts))
+    half = _student(groups - 1) * float(residuals.std(ddof=1)) * math.sqrt(groups) / sum(counts)
+    return mean, [mean - half, mean + half]
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t, to 1%: beyond two degrees of freedom, from its series in their inverse."""
+    terms = (_Z, (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.555)
+    return {1: 12.706, 2: 4.303}.get(freedom) or sum(term / freedom**power for power, term in enumerate(terms))

@@ -1,0 +1,139 @@
+"""The one sampler of `distill` and `eval`: it asks, here or of a server, for the answers that a file still lacks."""
+
+import gc
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from strop.corpus.cache import file_digest
+from strop.corpus.tokenizer import saved_tokenizer
+from strop.job import Job, Plan
+from strop.training.card import confine, this_card
+from strop.training.folder import ADAPTER
+from strop.training.progress import duration, say
+from strop.training.record import record
+from strop.workflows.sampling import builtin
+from strop.workflows.sampling.endpoint import Endpoint
+from strop.workflows.sampling.prompts import Prompt
+from strop.workflows.sampling.request import Answer, Request, Rule
+from strop.workflows.sampling.samples import Key, opened
+from strop.workflows.shipping.trained import Trained, trained
+
+_LINE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Drawing:
+    temperatures: tuple[float, ...]
+    top_k: int
+    top_p: float
+    max_tokens: int
+    samples: int
+    seed: int
+
+    def count(self, temperature: float) -> int:
+        """Answers to a prompt. Greedy ones would all be the same."""
+        return self.samples if temperature else 1
+
+
+def subject_of(job: Job, weights: str | None) -> Trained:
+    """The job's model, with the job's template, tokenizer and arithmetic where it names them."""
+    subject = trained(job.model, weights)
+    own = subject.job if job.dtype == "auto" else replace(subject.job, dtype=job.dtype)
+    return replace(subject, job=own, saved=saved_tokenizer(job))
+
+
+def answers(
+    subject: Trained,
+    name: str,
+    prompts: Sequence[Prompt],
+    drawing: Drawing,
+    plan: Plan,
+    endpoint: Endpoint | None,
+    path: Path | None,
+) -> dict[float, list[list[Answer]]]:
+    """By temperature, the answers of the model called `name` to each prompt. `path` keeps them as they come."""
+    settings = {key: getattr(drawing, key) for key in ("top_k", "top_p", "max_tokens", "seed")}
+    settings |= {"weights": subject.job.weights, "model": _identity(subject), "template": _digest(subject.facts["templates"])}
+    with opened(path, settings, drawing.temperatures) as samples:
+        wanted = {
+            (prompt.key, temperature, index): prompt
+            for prompt in prompts
+            for temperature in drawing.temperatures
+            for index in range(drawing.count(temperature))
+        }
+        missing = [(key, prompt) for key, prompt in wanted.items() if key not in samples.answers]
+        if missing:
+            kept = f", beside {len(wanted) - len(missing):,} from before" * (len(missing) < len(wanted))
+            say(f"sampling {len(missing):,} answers from {name}{f' at {endpoint.url}' if endpoint else ''}{kept}")
+            requests = [_request(key, prompt, drawing, subject.context) for key, prompt in missing]
+            rule, count = Rule(drawing.top_k, drawing.top_p, tuple(subject.stops)), _counter(len(missing))
+
+            def done(index: int, answer: Answer) -> None:
+                samples.add(*missing[index], answer, endpoint.url if endpoint else "built-in")
+                count(answer)
+
+            if endpoint:
+                endpoint.sample(endpoint.served(name), requests, rule, done)
+            else:
+                _here(subject, requests, rule, plan, done)
+        return {
+            heat: [[samples.answers[each.key, heat, index] for index in range(drawing.count(heat))] for each in prompts]
+            for heat in drawing.temperatures
+        }
+
+
+def _request(key: Key, prompt: Prompt, drawing: Drawing, context: int) -> Request:
+    # By the prompt's text, not its place; and in 31 bits, which every server takes.
+    seed = int(_digest([drawing.seed, key[0], key[2]]), 16) % 2**31
+    most = min(drawing.max_tokens, context - len(prompt.ids))
+    return Request(prompt.ids, most, key[1], seed, prompt.messages, prompt.place)
+
+
+def _here(
+    subject: Trained, requests: Sequence[Request], rule: Rule, plan: Plan, done: Callable[[int, Answer], None]
+) -> None:
+    def ended(index: int, tokens: list[int]) -> None:
+        stopped = tokens[-1] in rule.stops
+        # After the prompt's last token, since decoders drop the space that opens a text.
+        lead = list(requests[index].prompt[-1:])
+        text = subject.decode(lead + tokens[: len(tokens) - stopped]).removeprefix(subject.decode(lead))
+        done(index, Answer(text if stopped else text.rstrip("\ufffd"), not stopped, len(tokens)))  # half a character
+
+    confine(this_card().device, plan.memory_bytes)
+    with subject.loaded() as model:
+        builtin.sample(model, requests, rule, plan, ended)
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _counter(total: int) -> Callable[[Answer], None]:
+    began = shown = time.monotonic()
+    ended = tokens = 0
+
+    def count(answer: Answer) -> None:
+        nonlocal shown, ended, tokens
+        ended, tokens = ended + 1, tokens + (answer.tokens or 0)
+        if (now := time.monotonic()) > shown + _LINE_SECONDS or ended == total:
+            shown = now
+            say(f"{ended:,}/{total:,} answers, {tokens:,} tokens, in {duration(now - began)}")
+
+    return count
+
+
+def _identity(subject: Trained) -> str:
+    """The same on any machine. A model of the Hub goes by its name, so that a server's user need not fetch it."""
+    base, adapter = replace(subject.checkpoint, adapter=None), subject.checkpoint.adapter
+    weights = record(subject.job, (), base, "")["model"] if os.path.isdir(base.name) else base.name
+    return _digest([weights, adapter and file_digest(adapter / ADAPTER)])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
