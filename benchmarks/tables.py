@@ -104,6 +104,16 @@ def of_whole_run(record: Record) -> Table:
     return tabulate(record["rows"], columns)
 
 
+def of_sampling(record: Record) -> Table:
+    columns = {
+        "useful tokens/s": figure("tokens_per_second", ",.0f"),
+        "seconds": figure("seconds", ".1f"),
+        "peak GiB": gib("peak_bytes"),
+        "tokens that a pass with no cache finds likely": figure("plausible", ".1%"),
+    }
+    return tabulate(record["rows"], columns)
+
+
 TABLES = {
     "bench": of_bench,
     "startup": of_startup,
@@ -111,6 +121,7 @@ TABLES = {
     "breakdown": of_breakdown,
     "predictions": of_predictions,
     "whole-run": of_whole_run,
+    "sampling": of_sampling,
 }
 
 

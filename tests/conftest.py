@@ -44,3 +44,14 @@ def hub(monkeypatch, tmp_path):
 
     with standin.serving(monkeypatch, tmp_path / "hub") as server:
         yield server
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """A stand-in for a server of completions, whose clients do not pause between tries."""
+    import completions
+
+    monkeypatch.setattr("strop.workflows.sampling.endpoint.PAUSES", (0.0,) * 7)
+    monkeypatch.delenv("STROP_API_KEY", raising=False)
+    with completions.serving() as server:
+        yield server

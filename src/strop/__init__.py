@@ -9,7 +9,10 @@ __version__ = "0.1.0"
 __all__ = ["Job", "Plan", "RunError", "UserError"]
 
 # Each command is the function of its name in the workflow of its name. They load on first use, since torch is slow to.
-_COMMANDS = ("train", "data", "tokenize", "plan", "bench", "compare", "quantize", "chat", "export", "push", "report")
+_COMMANDS = (
+    *("train", "data", "tokenize", "plan", "bench", "compare", "quantize"),
+    *("distill", "eval", "chat", "export", "push", "report"),
+)
 
 
 def __getattr__(name: str) -> Any:

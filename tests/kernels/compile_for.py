@@ -14,6 +14,7 @@ from strop.kernels.attention import Layout, attend
 from strop.kernels.binary import Binary, Prepared
 from strop.kernels.binary_block import Block, Setting, block_tuned
 from strop.kernels.convolution import convolve
+from strop.kernels.decoding import attend_cached
 from strop.kernels.delta import delta_rule
 from strop.kernels.dropout import Dropout, drop, noise_for
 from strop.kernels.eightbit import EightBit
@@ -81,6 +82,7 @@ def launch_everything(dtype, with_products):
         for size in (64, 128, 256, 512):
             q, k, v = new(3, 4, size), new(3, 2, size), new(3, 2, size)
             both_ways(attend(q, k, v, layout, None, 1.0))
+            attend_cached(q.data, new(3, 2, 8, size).data, new(3, 2, 8, size).data, bounds.long(), 1.0)
         for rank in (16, 32, 128):
             a, b = torch.zeros(rank, 256, requires_grad=True), torch.zeros(256, rank)
             a.grad, b.grad = torch.zeros_like(a), torch.zeros_like(b)

@@ -11,10 +11,7 @@ from strop.job import Job, Plan
 from strop.job.sampling import Evaluating
 from strop.job.settings import Settings
 
-_OF_JOB = (
-    *("model", "data", "dtype", "seq_len", "seed", "loss_on", "template", "tokenizer"),
-    *("columns", "max_rows", "skip_bad_rows"),
-)
+_OF_JOB = ("model", "data", "dtype", "seed", "loss_on", "template", "tokenizer", "columns", "max_rows", "skip_bad_rows")
 # The part of a job that applies.
 _Subject = make_dataclass(
     "Subject",

@@ -27,7 +27,9 @@ class Answering(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.task == "code" and not self.run_code:
-            raise UserError("--task code runs programs that the model writes, on this machine. Allow it with --run-code.")
+            raise UserError(
+                "--task code runs programs that the model writes, on this machine. Allow it with --run-code."
+            )
         if self.endpoint and not _is_plain_url(self.endpoint):  # not repeated, since it may hold a password
             raise UserError(
                 "--endpoint takes http:// or https://, a host, and perhaps a port and a path, as in "
@@ -51,7 +53,12 @@ class Evaluating(Answering):
     )
     top_k: int | None = option(None, help="0 keeps all (default: as the generation config says, else 0)", at_least=0)
     top_p: float | None = option(None, help="(default: as the generation config says, else 1)", above=0, at_most=1)
-    weights: Weights | None = option(None, help="how the base's weights are stored (default: as in training, else bf16)")
+    weights: Weights | None = option(
+        None, help="how the base's weights are stored (default: as in training, else bf16)"
+    )
+    seq_len: int | None = option(
+        None, help="longest example for the loss (default: as in training, else 2048)", at_least=2, at_most=2**24
+    )
     base: bool = option(True, help="measure a run's base model beside it")
     out: str | None = option(None, help="a folder that keeps the answers; a second call goes on from them")
 
@@ -63,7 +70,10 @@ class Distilling(Answering):
     top_p: float = option(0.8, help="and of those, among the likeliest that add up to this", above=0, at_most=1)
     sample_only: bool = option(False, help="stop after sampling")
     decode_temperature: tuple[float, ...] = option(
-        (0.7,), help="to compare before and after at; the first goes into the generation config", at_least=0, at_most=100
+        (0.7,),
+        help="to compare before and after at; the first goes into the generation config",
+        at_least=0,
+        at_most=100,
     )
     eval_samples: int = option(1, help="answers to each held-out problem", at_least=1, at_most=10_000)
 

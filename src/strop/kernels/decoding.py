@@ -3,8 +3,8 @@
     out[r] = sum over j <= position[r] of softmax(scale * q[r] . k[r, j]) v[r, j]
 
 A cache that is narrower than the position is a ring that holds a sliding window, all of which is seen. The queries that
-share a key head are taken together, so each key is read once. The Triton form reads the positions from device memory and
-stops at each row's own, so one CUDA graph serves every step.
+share a key head are taken together, so each key is read once. The Triton form reads the positions from device memory
+and stops at each row's own, so one CUDA graph serves every step.
 """
 
 from __future__ import annotations

@@ -13,12 +13,15 @@ import numpy as np
 
 from strop.corpus.prepare import check
 from strop.job import Job, Plan, RunError, UserError
+from strop.job.errors import Interrupted
 from strop.job.sampling import Distilling
 from strop.job.source import read_json
 from strop.models.adapters import targeted
-from strop.training import trackers
+from strop.training import hub, planner, start, trackers
+from strop.training.card import this_card
 from strop.training.folder import DISTILL, GENERATION, SAMPLES, claimed, has_saved, write
 from strop.training.progress import say
+from strop.training.trainee import check_method
 from strop.workflows.evaluation.tasks import scored, task_of
 from strop.workflows.push import push
 from strop.workflows.sampling.endpoint import Endpoint
@@ -32,11 +35,14 @@ from strop.workflows.train import train
 log = logging.getLogger("strop")
 _DERIVED = Plan()
 _STUB = 80  # characters
+_LEAST_TOKENS = 2  # in a step, while the answers' lengths are unknown
+_AGAIN = "the same command again"
+_SETS = ("train", "held-out")
 _OF_TRAINING = ("steps", "loss", "eval_loss_before", "eval_loss", "tokens_per_second", "peak_bytes", "seconds")
 
 
 def distill(job: Job, out: str | os.PathLike[str], *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
-    """Distil on the prompts in the job's data, into the run `out`, or go on there. `options` are the command's flags."""
+    """Distil on the prompts in the job's data, into the run `out`, or go on there. `options` are its own flags."""
     asked, folder = Distilling(**options), Path(os.path.abspath(os.path.expanduser(out)))
     check(job)
     trackers.require(job.track)
@@ -44,7 +50,8 @@ def distill(job: Job, out: str | os.PathLike[str], *, plan: Plan = _DERIVED, **o
         if has_saved(folder) and not (folder / DISTILL).is_dir():
             raise UserError(f"{folder} holds a run that was not distilled. Give another --out.")
         subject = subject_of(job, job.weights)
-        targeted(job.targets, list(subject.architecture.all_linears()))  # before the hours of sampling, not after
+        if not asked.sample_only:
+            job = _trainable(job, subject, plan)
         prompts, held_out, counts = _split(job, subject)
         task = task_of(held_out, asked) if held_out else "loss"
         if not (held_out or asked.sample_only):
@@ -61,7 +68,11 @@ def distill(job: Job, out: str | os.PathLike[str], *, plan: Plan = _DERIVED, **o
 
     files = [(str(path),) * path.exists() for path in (folder / DISTILL / f"{name}.jsonl" for name in _SETS)]
     learning = replace(job, data=files[0], eval_data=files[1], holdout=0.0, columns=(), max_rows=None)
-    result |= train(learning, folder, plan=plan, resume=True)
+    try:
+        result |= train(learning, folder, plan=plan, resume=True)
+    except (Interrupted, RunError) as error:  # this command always resumes, and has no flag for it
+        error.args = (str(error).replace("Add --resume", f"Give {_AGAIN}").replace("add --resume", f"give {_AGAIN}"),)
+        raise
     _set_decoding(folder, asked)
     if job.push:
         push(folder, job.push)
@@ -77,7 +88,18 @@ def distill(job: Job, out: str | os.PathLike[str], *, plan: Plan = _DERIVED, **o
     return result
 
 
-_SETS = ("train", "held-out")
+def _trainable(job: Job, subject: Trained, plan: Plan) -> Job:
+    """Refuse before the hours of sampling what training would refuse after them."""
+    base, shape = subject.checkpoint, subject.architecture
+    check_method(job, base)
+    linears = list(shape.all_linears())
+    tried = start.adopted(job, base.adapter, linears, ()) if base.adapter else job
+    if job.method == "lora":
+        targeted(tried.targets, linears)
+    card = this_card()
+    tried = replace(tried, dtype=card.arithmetic(job.dtype), weights=base.held_as(job.weights))  # type: ignore[arg-type]
+    planner.routes(tried, plan, shape, card, _LEAST_TOKENS)
+    return replace(job, push=hub.repository(job.push)) if job.push else job
 
 
 def _split(job: Job, subject: Trained) -> tuple[list[Prompt], list[Prompt], dict[str, int]]:
@@ -99,14 +121,20 @@ def _split(job: Job, subject: Trained) -> tuple[list[Prompt], list[Prompt], dict
 
 
 def _sample(
-    subject: Trained, job: Job, plan: Plan, asked: Distilling, prompts: list[Prompt], held_out: list[Prompt], folder: Path
+    subject: Trained,
+    job: Job,
+    plan: Plan,
+    asked: Distilling,
+    prompts: list[Prompt],
+    held_out: list[Prompt],
+    folder: Path,
 ) -> dict[str, int]:
     """Sample what is missing, write the data that training reads, and count what befell the answers."""
     drawing = Drawing((asked.temperature,), asked.top_k, asked.top_p, asked.max_tokens, asked.samples, job.seed)
     endpoint = Endpoint(asked) if asked.endpoint else None
 
     def rows(prompts: Sequence[Prompt], path: Path) -> tuple[list[dict[str, Any]], Counter[str]]:
-        groups = answers(subject, job.model, prompts, drawing, plan, endpoint, path)[asked.temperature]
+        groups = answers(subject, job.model, prompts, drawing, plan, endpoint, path, unmixed=True)[asked.temperature]
         kept, counts = [], Counter(answers=0, tokens=0, cut_off=0, empty=0, stubs=0, special=0, kept=0)
         for prompt, group in zip(prompts, groups, strict=True):  # in the prompts' order, whichever ended first
             for answer in group:

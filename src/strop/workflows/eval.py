@@ -10,7 +10,7 @@ from strop.corpus.prepare import check
 from strop.corpus.sources import token_places
 from strop.job import Job, Plan, UserError
 from strop.job.sampling import Evaluating, Task
-from strop.job.source import fetch
+from strop.job.source import bare_config, fetch
 from strop.models.checkpoint import Checkpoint, find
 from strop.training.folder import JOB
 from strop.training.progress import say
@@ -35,8 +35,10 @@ def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     path = fetch(job.model, [JOB]) / JOB
     run = _job(path) if path.is_file() else Job(job.model)
     weights = asked.weights or (run.weights if job.weights == Job.weights else job.weights)
+    seq_len = asked.seq_len or (run.seq_len if job.seq_len == Job.seq_len else job.seq_len)
     # As in chat: a run's bf16 gives way to what the card has.
-    job = replace(job, weights=weights, dtype=run.dtype if job.dtype == "auto" and run.dtype != "bf16" else job.dtype)
+    dtype = run.dtype if job.dtype == "auto" and run.dtype != "bf16" else job.dtype
+    job = replace(job, weights=weights, seq_len=seq_len, dtype=dtype)
     base = _base(model, run, job.model) if asked.base else None
 
     result = dict.fromkeys(["loss", "perplexity", "bits_per_token", "supervised_tokens", "problems"])
@@ -44,10 +46,11 @@ def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     task, problems = _problems(job, asked)
     if asked.endpoint and task == "loss":
         raise UserError("A server gives answers, and no loss. Drop --endpoint, or give --task match or --run-code.")
+    drawing = _drawing(subject_of(job, job.weights), asked, job.seed) if task != "loss" else None
     if not asked.endpoint and (not problems or all(problem.reference for problem in problems)):
         result |= measured(job, plan, model, base)
-    if task != "loss":
-        scores = _scores(job, plan, asked, task, problems, base)
+    if drawing:
+        scores = _scores(job, plan, asked, drawing, task, problems, base)
         first = [row for row in scores["rows"] if row["temperature"] == scores["rows"][0]["temperature"]]
         result |= scores | {"rows": result["rows"] + scores["rows"]} | {row["metric"]: row["model"] for row in first}
     return result
@@ -56,11 +59,11 @@ def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
 def _base(model: Checkpoint, run: Job, name: str) -> Checkpoint | None:
     if model.adapter:
         return replace(model, adapter=None)
-    if run.model == name:
+    if run.model == name or bare_config(run.model) is not None:  # it is no run, or began from random weights
         return None
     try:
         base = find(run.model)
-    except UserError as error:  # as where it began from random weights
+    except UserError as error:
         say(f"no base model to compare with: {error}")
         return None
     return None if base == model else base
@@ -69,26 +72,30 @@ def _base(model: Checkpoint, run: Job, name: str) -> Checkpoint | None:
 def _problems(job: Job, asked: Evaluating) -> tuple[Task, list[Prompt]]:
     if asked.task == "loss" or (token_places(job.data) and not (asked.task or asked.run_code)):
         return "loss", []
-    subject = subject_of(job, job.weights)
     if not (asked.task or asked.run_code):
         try:
-            glance, _ = read_prompts(job.data, min(job.max_rows or _GLANCE, _GLANCE), job, subject)
+            rows = min(job.max_rows or _GLANCE, _GLANCE)
+            glance, _ = read_prompts(job.data, rows, job, subject_of(job, job.weights))
         except UserError:  # such as rows with tools. Reading for the loss reports what is really wrong.
             return "loss", []
         if task_of(glance, asked) == "loss":
             return "loss", []
-    problems, counts = read_prompts(job.data, job.max_rows, job, subject)
+    problems, counts = read_prompts(job.data, job.max_rows, job, subject_of(job, job.weights))
     say(f"problems: {len(problems):,}" + "".join(f", without {n:,} {what} rows" for what, n in counts.items() if n))
     return task_of(problems, asked), problems
 
 
 def _scores(
-    job: Job, plan: Plan, asked: Evaluating, task: Task, problems: list[Prompt], base: Checkpoint | None
+    job: Job,
+    plan: Plan,
+    asked: Evaluating,
+    drawing: Drawing,
+    task: Task,
+    problems: list[Prompt],
+    base: Checkpoint | None,
 ) -> dict[str, Any]:
     subject, endpoint = subject_of(job, job.weights), Endpoint(asked) if asked.endpoint else None
-    drawing, folder = _drawing(subject, asked, job.seed), asked.out and Path(asked.out).expanduser()
-    if drawing.samples > 1 and not any(drawing.temperatures):
-        raise UserError("Greedy answers are all the same, so --samples needs a --temperature above 0.")
+    folder = asked.out and Path(asked.out).expanduser()
     if base and endpoint:
         names = {endpoint.listed(job.model), endpoint.listed(base.name)}
         if len(names - {None}) < 2:
@@ -110,10 +117,13 @@ def _scores(
 
 def _drawing(subject: Trained, asked: Evaluating, seed: int) -> Drawing:
     config = subject.generation if subject.generation.get("do_sample") else {"temperature": 0.0}
+    given: dict[str, Any] = {key: config.get(key) for key in ("temperature", "top_k", "top_p")}
     try:
-        own = Evaluating(**{key: config[key] for key in ("temperature", "top_k", "top_p") if config.get(key) is not None})
+        own = Evaluating(**{key: value for key, value in given.items() if value is not None})
     except UserError as error:
         raise UserError(f"The model's generation_config.json has a bad value: {error}") from None
     top_k = (own.top_k or 0) if asked.top_k is None else asked.top_k
     temperatures = tuple(dict.fromkeys(asked.temperature or own.temperature or (1.0,)))
+    if asked.samples > 1 and not any(temperatures):
+        raise UserError("Greedy answers are all the same, so --samples needs a --temperature above 0.")
     return Drawing(temperatures, top_k, asked.top_p or own.top_p or 1.0, asked.max_tokens, asked.samples, seed)

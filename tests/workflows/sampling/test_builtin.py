@@ -35,6 +35,12 @@ IN_SLOTS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 OTHERS = {"gemma2": {"sliding_window": 8}, "bloom": {}, "opt": {"max_position_embeddings": 40}, "mamba": {}}
+QUICK = ("qwen3", "mistral", "qwen3_5_text", "gemma4_text", "opt")  # one of each kind of cache
+
+
+def families(names):
+    marked = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in names]
+    return pytest.mark.parametrize("family", marked)
 
 
 def requests(count=9, temperature=0.0):
@@ -71,7 +77,7 @@ def llama(tmp_path_factory):
         return model
 
 
-@pytest.mark.parametrize("family", IN_SLOTS | OTHERS)
+@families(IN_SLOTS | OTHERS)
 def test_greedy_answers_in_company_are_those_of_generate_alone(tmp_path, monkeypatch, family):
     limit(monkeypatch, 4)
     subject = trained(str(tiny.checkpoint(tmp_path, family, **(IN_SLOTS | OTHERS)[family])))
@@ -191,7 +197,7 @@ class Recording(TorchDispatchMode):
                     old.copy_(new)
 
 
-@pytest.mark.parametrize("family", builtin.GRAPHED)
+@families(builtin.GRAPHED)
 def test_a_step_can_be_recorded_and_replayed(tmp_path, monkeypatch, family):
     limit(monkeypatch, 6)
     run = runs.adapter(tmp_path / "run", tiny.checkpoint(tmp_path, family, **IN_SLOTS[family]), {"dtype": "fp32"})

@@ -52,8 +52,9 @@ def _honest(value: Any, depth: int = 8) -> Any:
 def _wary(test: str) -> types.CodeType:
     tree = ast.parse(test)
     for node in [node for node in ast.walk(tree) if isinstance(node, ast.Compare)]:
-        sides = [ast.Call(ast.Name("__honest__", ast.Load()), [each], []) for each in (node.left, *node.comparators)]
-        node.left, *node.comparators = sides
+        check = ast.Name("__honest__", ast.Load())
+        node.left = ast.Call(check, [node.left], [])
+        node.comparators = [ast.Call(check, [each], []) for each in node.comparators]
     return compile(ast.fix_missing_locations(tree), "test", "exec")
 
 

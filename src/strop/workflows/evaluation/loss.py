@@ -11,11 +11,13 @@ import torch
 from strop.corpus.prepare import prepare
 from strop.corpus.store import Examples
 from strop.job import Job, Plan, RunError, UserError
+from strop.models.adapters import Adapters
 from strop.models.checkpoint import Checkpoint
 from strop.models.families import architecture
 from strop.training import start
 from strop.training.learner import Learner
 from strop.training.progress import say
+from strop.training.trainee import check_method
 from strop.workflows.evaluation.statistics import ratio
 from strop.workflows.evaluation.tasks import row
 
@@ -35,10 +37,13 @@ def measured(job: Job, plan: Plan, model: Checkpoint, base: Checkpoint | None) -
             f"The data has token id {data.largest_id}, and {job.model} knows only {shape.vocabulary} tokens. "
             "Use the tokenizer that the model was trained with."
         )
-    sums, counts = _sums(job, plan, model, data.train)
+    examples = data.held_out or data.train  # only a folder of token files has a part that is held out
+    if data.held_out:
+        say("the loss is that of the held-out tokens")
+    sums, counts = _sums(job, plan, model, examples)
     estimates = [ratio(sums, counts)]
     if base:
-        before, _ = _sums(job, plan, base, data.train)
+        before, _ = _sums(job, plan, base, examples)
         estimates += [ratio(before, counts), ratio([a - b for a, b in zip(sums, before, strict=True)], counts)]
     loss = estimates[0][0]
     return {
@@ -54,21 +59,33 @@ def _sums(job: Job, plan: Plan, checkpoint: Checkpoint, examples: Examples) -> t
     """Each group's summed loss, and its supervised tokens."""
     gc.collect()  # the model before this one
     torch.cuda.empty_cache()
-    # Only what says how to read the data and hold the weights. A fresh adapter adds nothing, so the least will do.
-    job = Job(job.model, weights=job.weights, dtype=job.dtype, seq_len=job.seq_len)
-    if checkpoint.adapter:
-        job = start.adopted(job, checkpoint.adapter, list(architecture(checkpoint.config, job.model).all_linears()), ())
     groups = np.array_split(np.arange(len(examples)), min(_GROUPS, len(examples)))
     longest = int(examples.lengths.max())
     most_tokens = max(min(longest, job.seq_len), min(longest * len(groups[0]), _PASS_TOKENS))
-    learner = Learner(job if checkpoint.adapter else replace(job, rank=1), plan, checkpoint, most_tokens)
-    if checkpoint.adapter:
-        learner.adapters.load(start.tensors(checkpoint.adapter), job.model)
+    learner = Learner(_holding(job, checkpoint), plan, checkpoint, most_tokens)
+    if checkpoint.adapter and isinstance(learner.trained, Adapters):
+        learner.trained.load(start.tensors(checkpoint.adapter), job.model)
     sums, counts = [], []
     for group in groups:
-        scores = [learner.evaluate(examples.documents(group[i : i + _SLICE].tolist())) for i in range(0, len(group), _SLICE)]
+        slices = (group[first : first + _SLICE].tolist() for first in range(0, len(group), _SLICE))
+        scores = [learner.evaluate(examples.documents(each)) for each in slices]
         sums.append(sum(score.loss * score.supervised for score in scores))
         counts.append(sum(score.supervised for score in scores))
     if not math.isfinite(sum(sums)):
-        raise RunError(f"The loss of {checkpoint.name} is {sum(sums)}. Try --dtype bf16 or fp32, or another checkpoint.")
+        raise RunError(
+            f"The loss of {checkpoint.name} is {sum(sums)}. Try --dtype bf16 or fp32, or another checkpoint."
+        )
     return sums, counts
+
+
+def _holding(job: Job, checkpoint: Checkpoint) -> Job:
+    """The job whose learner, before any step, is the checkpoint's model."""
+    job = Job(job.model, weights=job.weights, dtype=job.dtype, seq_len=job.seq_len)
+    if checkpoint.adapter:
+        linears = list(architecture(checkpoint.config, checkpoint.name).all_linears())
+        return start.adopted(job, checkpoint.adapter, linears, ())
+    try:
+        check_method(job, checkpoint)
+    except UserError:  # the family takes no adapters
+        return replace(job, method="full")
+    return replace(job, rank=1)  # a fresh adapter adds nothing, and takes far less memory than --method full

@@ -26,7 +26,13 @@ class Limits:
     files: int = 64
 
 
-def verdict(code: str, setup: str, tests: tuple[str, ...], limits: Limits = Limits()) -> str:  # noqa: B008
+def at_a_time() -> int:
+    """How many programs may run: eight at most, each with a core, and all within half of the memory."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(min(os.cpu_count() or 1, 8, memory // (2 * Limits.memory)), 1)
+
+
+def verdict(code: str, setup: str, tests: tuple[str, ...], limits: Limits = Limits()) -> str:
     """`PASSED`, or in a word or two why not."""
     # Only the harness knows this word, and writes it after the last test: so no exit status or output can pass.
     word, clock = secrets.token_hex(16), limits.seconds * _PATIENCE

@@ -2,7 +2,6 @@
 
 import ast
 import logging
-import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,6 @@ from strop.workflows.sampling.request import Answer
 
 log = logging.getLogger("strop")
 _KS = (1, 5, 10, 100)
-_MOST_PROGRAMS = 8  # at a time
 Answers = Mapping[float, Sequence[Sequence[Answer]]]
 
 
@@ -96,5 +94,5 @@ def _verdicts(task: Task, problems: Sequence[Prompt], cases: list[tuple[int, str
 
     if task == "code":
         say(f"running {len(cases):,} distinct programs")
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROGRAMS)) as threads:
+    with ThreadPoolExecutor(sandbox.at_a_time()) as threads:
         return dict(zip(cases, threads.map(judge, cases), strict=True))

@@ -31,6 +31,8 @@ log = logging.getLogger("strop")
 GRAPHED = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite")
 # Those that are tested in `Slots`. Any other goes through `generate`, batch by batch.
 SLOTTED = (*GRAPHED, "qwen3_5_text", "gemma4_text", "gemma3_text", "qwen3_moe", "phi", "phi3", "gpt2")
+# cuDNN would build a plan for each new length, which takes far longer than the attention.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # The most answers in flight, and tokens of prompts in a pass. More would not make a CPU faster.
 _LIMITS = {"cuda": (1024, 8192), "cpu": (64, 1024)}
 _BATCH_TOKENS = 2**15  # of prompts and answers in one call of `generate`
@@ -50,9 +52,7 @@ def sample(
     card, config = this_card(), model.config.get_text_config()
     triton = card.triton and card.modern and model.dtype != torch.float32 and not plan.eager
     sampler = _Sampler(model, rule, finish, *_LIMITS[model.device.type], plan.memory_bytes)
-    # cuDNN would build a plan for each new length, which takes far longer than the attention.
-    kernels = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    with torch.no_grad(), kernels, form("triton" if triton else "plain"):
+    with torch.no_grad(), sdpa_kernel(KERNELS), form("triton" if triton else "plain"):
         while pending:
             try:
                 # Where rope changes with the length of the text, the longest row of a batch would change the others.
@@ -146,7 +146,8 @@ class _Sampler:
         """For `generate`, which takes every row as far as the longest: so none may run out of positions that way."""
         # Padding would shift the positions of a model that counts them itself, and may get into a recurrent state.
         pads = "position_ids" in inspect.signature(self.model.forward).parameters and not (
-            getattr(self.model, "_is_stateful", False) or any(transformers.DynamicCache(config=self.model.config).is_linear)
+            getattr(self.model, "_is_stateful", False)
+            or any(transformers.DynamicCache(config=self.model.config).is_linear)
         )
         batch: _Pending = []
         for index, request in sorted(pending, key=lambda pair: (-len(pair[1].prompt), -pair[1].most)):

@@ -42,7 +42,9 @@ def extend(drafts: Sequence[Draft], logits: Tensor, rule: Rule) -> None:
     # The largest of a row is NaN if any is.
     for draft, token in zip(drafts, tokens.where(logits.amax(1).isfinite(), -1).tolist(), strict=True):
         if token < 0:
-            raise RunError("The model gave logits that are not finite. Try --dtype bf16 or fp32, or another checkpoint.")
+            raise RunError(
+                "The model gave logits that are not finite. Try --dtype bf16 or fp32, or another checkpoint."
+            )
         draft.tokens.append(token)
 
 

@@ -24,8 +24,8 @@ log = logging.getLogger("strop")
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # seconds before each further try
 _LONGEST_PAUSE, _MOST_BYTES = 120.0, 2**24
 _EMPTY_TRIES = 3  # after which an empty answer is taken to be the model's
-# A server fills in what a request leaves open: llama.cpp with min_p 0.05 and the temperature last, vLLM from the model's
-# generation config. Each ignores the others' names.
+# A server fills in what a request leaves open: llama.cpp with min_p 0.05 and the temperature last, vLLM from the
+# model's generation config. Each ignores the others' names.
 _NEUTRAL = {
     **{"min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0},
     **{"mirostat": 0, "dynatemp_range": 0.0, "samplers": ["top_k", "temperature", "top_p"]},
@@ -137,7 +137,9 @@ class Endpoint:
                 raise _Failed(f"the answer ended with finish_reason {self._quoted(str(ending))}")
             if not text + reasoning and tries < _EMPTY_TRIES:
                 raise _Failed("the answer is empty")
-            return Answer(text, ending == "length", tokens if isinstance(tokens, int) else None, reasoning), read or None
+            return Answer(
+                text, ending == "length", tokens if isinstance(tokens, int) else None, reasoning
+            ), read or None
 
         return self._tried(ask, PAUSES, stop)
 
@@ -157,7 +159,8 @@ class Endpoint:
         deadline, content = time.monotonic() + self._asked.timeout, bytearray()
         try:
             with closing(kind(self._url.netloc, timeout=self._asked.timeout)) as connection:
-                connection.request("POST" if body else "GET", self._path + path, body and json.dumps(body), headers)
+                method, sent = ("POST", json.dumps(body)) if body else ("GET", None)
+                connection.request(method, self._path + path, sent, headers)
                 with connection.getresponse() as reply:
                     while part := reply.read1(2**16):
                         content += part

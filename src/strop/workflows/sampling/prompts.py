@@ -42,7 +42,7 @@ def read_prompts(data: Data, max_rows: int | None, job: Job, subject: Trained) -
     """The prompts in their order, and how many rows were `repeated` or `unreadable`."""
     columns, found = named_columns(job.columns), sources(data, max_rows)
     prompts, counts = dict[str, Prompt](), Counter(repeated=0, unreadable=0)
-    for row in (line for row, _ in all_rows(found, None) for line in _by_line(row)):
+    for row in (line for whole, _ in all_rows(found, None) for line in _by_line(whole)):
         try:
             prompt = _prompt(row, columns, subject)
             counts["repeated"] += prompts.setdefault(prompt.key, prompt) is not prompt

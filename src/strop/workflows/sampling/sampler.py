@@ -13,7 +13,9 @@ import torch
 
 from strop.corpus.cache import file_digest
 from strop.corpus.tokenizer import saved_tokenizer
-from strop.job import Job, Plan
+from strop.job import Job, Plan, UserError
+from strop.models.bitlm_shape import BitShape
+from strop.models.checkpoint import find
 from strop.training.card import confine, this_card
 from strop.training.folder import ADAPTER
 from strop.training.progress import duration, say
@@ -44,9 +46,12 @@ class Drawing:
 
 def subject_of(job: Job, weights: str | None) -> Trained:
     """The job's model, with the job's template, tokenizer and arithmetic where it names them."""
-    subject = trained(job.model, weights)
+    find(job.model)  # which explains a bare config better than the lack of a tokenizer does
+    subject = trained(job.model, weights, saved_tokenizer(job))
+    if isinstance(subject.architecture, BitShape):
+        raise UserError(f"{job.model} is a BitLM, which answers no prompts. `strop eval --task loss` measures it.")
     own = subject.job if job.dtype == "auto" else replace(subject.job, dtype=job.dtype)
-    return replace(subject, job=own, saved=saved_tokenizer(job))
+    return replace(subject, job=own)
 
 
 def answers(
@@ -57,11 +62,16 @@ def answers(
     plan: Plan,
     endpoint: Endpoint | None,
     path: Path | None,
+    unmixed: bool = False,
 ) -> dict[float, list[list[Answer]]]:
-    """By temperature, the answers of the model called `name` to each prompt. `path` keeps them as they come."""
+    """By temperature, the answers of the model called `name` to each prompt. `path` keeps them as they come.
+
+    It may hold answers at other temperatures too, unless it is to be `unmixed`, as data to learn from is.
+    """
     settings = {key: getattr(drawing, key) for key in ("top_k", "top_p", "max_tokens", "seed")}
-    settings |= {"weights": subject.job.weights, "model": _identity(subject), "template": _digest(subject.facts["templates"])}
-    with opened(path, settings, drawing.temperatures) as samples:
+    settings |= {"weights": subject.job.weights, "model": _identity(subject)}
+    settings |= {"template": _digest(subject.facts["templates"])}
+    with opened(path, settings | ({"temperature": drawing.temperatures[0]} if unmixed else {})) as samples:
         wanted = {
             (prompt.key, temperature, index): prompt
             for prompt in prompts

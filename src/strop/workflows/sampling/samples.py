@@ -38,11 +38,13 @@ class Samples:
             while line:
                 line = line[self._file.write(line) :]
         except OSError as error:
-            raise RunError(f"{self._file.name}: {error.strerror}. Mend that, and give the same command again.") from None
+            raise RunError(
+                f"{self._file.name}: {error.strerror}. Mend that, and give the same command again."
+            ) from None
 
 
 @contextmanager
-def opened(path: Path | None, settings: dict[str, Any], temperatures: tuple[float, ...]) -> Iterator[Samples]:
+def opened(path: Path | None, settings: dict[str, Any]) -> Iterator[Samples]:
     """What `path` holds already, which must have been sampled in the same way. With no path, nothing is kept."""
     if path is None:
         yield Samples(None, settings)
@@ -65,11 +67,11 @@ def opened(path: Path | None, settings: dict[str, Any], temperatures: tuple[floa
                 break
             whole += len(line)
             if line.strip():
-                samples.answers.setdefault(*_read(line, f"{path}, line {number}", settings, temperatures))
+                samples.answers.setdefault(*_read(line, f"{path}, line {number}", settings))
         yield samples
 
 
-def _read(line: bytes, place: str, settings: dict[str, Any], temperatures: tuple[float, ...]) -> tuple[Key, Answer]:
+def _read(line: bytes, place: str, settings: dict[str, Any]) -> tuple[Key, Answer]:
     try:
         row = json.loads(line)
         about, message = row["sample"], row["messages"][-1]
@@ -77,8 +79,8 @@ def _read(line: bytes, place: str, settings: dict[str, Any], temperatures: tuple
             raise UserError(f"{place} has format {about['format']}, and this strop reads {FORMAT}. Upgrade strop.")
         changes = [
             f"another {name}" if name in ("model", "template") else f"{flag(name)} {about[name]}"
-            for name in (*settings, "temperature")
-            if about[name] not in (temperatures if name == "temperature" else [settings[name]])
+            for name in settings
+            if about[name] != settings[name]
         ]
         texts = (message["content"] + "", message.get("reasoning_content", "") + "")
         answer = Answer(texts[0], bool(message.get("cut_off")), about["tokens"] and int(about["tokens"]), texts[1])

@@ -26,7 +26,7 @@ _SMALLEST_GRAPH = 32  # rows
 
 class Slots:
     def __init__(self, model: Any, width: int, graphs: bool) -> None:
-        """For rows of up to `width` tokens. `graphs` needs the Triton form. Nothing large is allocated before `reserve`."""
+        """For rows of up to `width` tokens. `graphs` needs the Triton form. `reserve` takes the memory."""
         self._model, self._width = model, width
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] | None = {} if graphs else None
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
@@ -39,7 +39,9 @@ class Slots:
     def _shape(self, layer: Any, like: Tensor) -> torch.Size:
         if not isinstance(layer, DynamicLayer):
             return like.shape[1:]
-        return torch.Size([like.shape[1], min(self._width, getattr(layer, "sliding_window", self._width)), like.shape[3]])
+        return torch.Size(
+            [like.shape[1], min(self._width, getattr(layer, "sliding_window", self._width)), like.shape[3]]
+        )
 
     def reserve(self, rows: int) -> None:
         device = self._model.device

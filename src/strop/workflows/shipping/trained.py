@@ -125,8 +125,11 @@ class Trained:
             ) from None
 
 
-def trained(name: str, weights: str | None = None) -> Trained:
-    """The model, adapter or run called `name`, with its base's weights in the format `weights` if that is given."""
+def trained(name: str, weights: str | None = None, saved: Path | None = None) -> Trained:
+    """The model, adapter or run called `name`, with its base's weights in the format `weights` if that is given.
+
+    `saved` is a tokenizer and template in place of its own.
+    """
     checkpoint, job, updates, of_run = find(name), Job(name), {}, False
     if checkpoint.adapter:
         folder = fetch(name, [JOB, RECORD, GENERATION])
@@ -138,7 +141,8 @@ def trained(name: str, weights: str | None = None) -> Trained:
         if began and from_base and began != record(job, (), replace(checkpoint, adapter=None), "")["model"]:
             log.warning("%s has other weights or another config than %s began from.", checkpoint.name, name)
     asked = replace(job, weights=weights or job.weights)  # type: ignore[arg-type]
-    return Trained(asked, checkpoint, updates, saved_tokenizer(Job(name)), job if of_run and asked != job else None)
+    saved = saved or saved_tokenizer(Job(name))
+    return Trained(asked, checkpoint, updates, saved, job if of_run and asked != job else None)
 
 
 def _job(path: Path) -> Job:
