@@ -178,6 +178,9 @@ def test_generation_reads_as_training_does(run, monkeypatch):
     ("attempt", "words"),
     [
         (lambda run, out: strop.train(Job(run, [{"text": "abc"}]), out), "--method full"),
+        (lambda run, out: strop.plan(Job(run), gpu=("h100",)), "--method full"),
+        (lambda run, out: strop.bench(Job(run)), "--method full"),
+        (lambda run, out: strop.bench(Job(run, method="full"), engine=["hf"]), "hf has no BitLM"),
         (lambda run, out: strop.export(run, to="merged", out=out), "BitLM"),
         (lambda run, out: strop.export(run, to="gguf", out=out), "BitLM"),
         (lambda run, out: strop.quantize(Job(run)), "BitLM"),

@@ -22,8 +22,19 @@ from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, hopper, kernel, launch, power_of_two, tl
 
-# A program's tokens, the outputs in each of its two halves, the inputs it takes at a time, warps and stages.
-TILES = {"hopper": (128, 128, 128, 8, 4), "small": (128, 64, 64, 4, 4)}
+# Of all BitLM's kernels. None changes a result beyond rounding.
+TILES: dict[str, tuple[int, ...]] = {
+    # A program's tokens and outputs, the inputs it takes at a time, warps and stages.
+    "product on Hopper": (128, 256, 128, 8, 4),
+    "product": (128, 128, 64, 4, 4),
+    "gate": (32, 128, 4),  # tokens, columns and warps
+    "norm": (8, 8),  # tiles to a program, so that few meet at the thresholds' sums; and warps
+    # For pointer_tiles.py: the tokens visited at a time, warps and stages. The noise's two logarithms outweigh the
+    # products, so tiles are small and several programs share a multiprocessor.
+    "choose": (64, 4, 2),
+    "queries": (32, 4, 2),
+    "keys": (32, 4, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -113,8 +124,8 @@ class Prepared:
 
     def _multiply(self, ending: str, x: Tensor, stream: Tensor | None, y: Tensor, notes: Tensor) -> None:
         layer, (outputs, inputs) = self.layer, self.signs.shape
-        rows, columns, depth, warps, stages = TILES["hopper" if hopper() else "small"]
-        columns = math.gcd(columns, outputs // 2)
+        rows, columns, depth, warps, stages = TILES["product on Hopper" if hopper() else "product"]
+        columns = math.gcd(columns, outputs) // 2
         launch(
             _product, (outputs // 2 // columns, blocks(len(x), rows)), x, self.signs, layer.gain, layer.threshold,
             layer.unit, stream, y, notes, len(x), ENDING=ending, INPUTS=inputs, HALF=outputs // 2, ROWS=rows,
@@ -126,9 +137,12 @@ def through_gate(dy: Tensor, codes: Tensor, d_thresholds: Tensor) -> tuple[Tenso
     """dz of `to_gated`, and its output again, in 16 bits."""
     tokens, width = dy.shape
     dz, y = dy.new_empty(tokens, 2 * width), torch.empty_like(dy)
-    columns = math.gcd(width, 128)
-    grid = width // columns, blocks(tokens, 32)
-    launch(_gate, grid, dy, codes, dz, y, d_thresholds, tokens, WIDTH=width, ROWS=32, COLUMNS=columns)
+    rows, columns, warps = TILES["gate"]
+    columns = math.gcd(width, columns)
+    grid = width // columns, blocks(tokens, rows)
+    launch(
+        _gate, grid, dy, codes, dz, y, d_thresholds, tokens, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=warps
+    )
     return dz, y
 
 
@@ -141,17 +155,17 @@ def through_norm(
     layer, which `d_thresholds` belongs to.
     """
     d_before, x = torch.empty_like(stream), torch.empty_like(stream)
-    turns = 8  # so that few programs meet at the thresholds' sums
-    _by_rows(_norm, stream, turns, dx, stream, d_after, d_before, x, d_thresholds, len(stream), eps, turns)
+    turns, warps = TILES["norm"]
+    _by_rows(_norm, stream, turns, dx, stream, d_after, d_before, x, d_thresholds, len(stream), eps, turns, warps=warps)
     return d_before, x
 
 
-def _by_rows(function: Any, matrix: Tensor, turns: int, *arguments: Any) -> None:
+def _by_rows(function: Any, matrix: Tensor, turns: int, *arguments: Any, warps: int = 8) -> None:
     """Launch a kernel whose programs take `turns` tiles of whole rows. A tile's rows divide 64, and so any weight's."""
     block = power_of_two(matrix.shape[1])
     rows = max(2048 // block, 1)
     grid = (blocks(len(matrix), rows * turns),)
-    launch(function, grid, *arguments, WIDTH=matrix.shape[1], ROWS=rows, BLOCK=block, num_warps=8)
+    launch(function, grid, *arguments, WIDTH=matrix.shape[1], ROWS=rows, BLOCK=block, num_warps=warps)
 
 
 @kernel
@@ -222,13 +236,14 @@ def _product(
     rows, columns = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     exist = tl.program_id(1) * ROWS + rows < tokens
     x_at = x + corner * INPUTS + (rows * INPUTS + tl.arange(0, DEPTH)[None, :])
-    w_at = signs + (columns[None, :] * INPUTS + tl.arange(0, DEPTH)[:, None])
+    both = tl.arange(0, 2 * COLUMNS)
+    both = tl.program_id(0) * COLUMNS + both % COLUMNS + both // COLUMNS * HALF
+    w_at = signs + (both[None, :] * INPUTS + tl.arange(0, DEPTH)[:, None])
     SUM: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
-    left, right = tl.zeros([ROWS, COLUMNS], SUM), tl.zeros([ROWS, COLUMNS], SUM)
+    sums = tl.zeros([ROWS, 2 * COLUMNS], SUM)
     for done in range(0, INPUTS, DEPTH):
-        inputs = tl.load(x_at + done, exist)
-        left = tl.dot(inputs, tl.load(w_at + done), left, out_dtype=SUM)
-        right = tl.dot(inputs, tl.load(w_at + (HALF * INPUTS + done)), right, out_dtype=SUM)
+        sums = tl.dot(tl.load(x_at + done, exist), tl.load(w_at + done), sums, out_dtype=SUM)
+    left, right = tl.split(tl.permute(tl.reshape(sums, [ROWS, 2, COLUMNS]), [0, 2, 1]))  # which moves no register
     if ENDING == "gated":
         gate, up = _z(left, gain, threshold, unit, columns), _z(right, gain, threshold, unit, HALF + columns)
         at = corner * HALF + (rows * HALF + columns[None, :])
@@ -238,6 +253,8 @@ def _product(
         tl.store(notes + at, codes.to(tl.int8), exist)
     else:
         at = corner * (2 * HALF) + (rows * (2 * HALF) + columns[None, :])
+        if ENDING == "stream":  # bytes then lie in the threads as 16-bit values do, and z changes hands once
+            at = tl.max_contiguous(at, [1, 8])
         _end(_z(left, gain, threshold, unit, columns), stream, y, notes, at, exist, ENDING)
         _end(_z(right, gain, threshold, unit, HALF + columns), stream, y, notes, at + HALF, exist, ENDING)
 

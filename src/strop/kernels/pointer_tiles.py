@@ -21,14 +21,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from strop.kernels.binary import byte, store_signs
+from strop.kernels.binary import TILES, byte, store_signs
 from strop.kernels.dropout import mix
 from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, kernel, launch, tl, triton
 from strop.kernels.pointer import GRAIN, MOST_NOISE, NEGLIGIBLE, Noise, Scoring
-
-# A program owns GRAIN tokens. The tokens it visits at a time, warps and stages; for the choice, dq and (dk, dv).
-# The two logarithms of the noise outweigh the products, so tiles are small and many programs share a multiprocessor.
-TILES = [(64, 4, 2), (32, 4, 2), (32, 4, 2)]
 
 
 class Choices(NamedTuple):
@@ -47,7 +43,7 @@ def choose(qkv: Tensor, starts: Tensor, scoring: Scoring, noise: Noise, layer: i
     choices = Choices(*(qkv.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32, torch.int32, torch.int32)))
     # A float, since Triton compiles anew for each integer that is 1 or a multiple of 16.
     site = float(layer * shape[0])
-    _launch(_choose, 0, qkv, scoring, noise, starts, *choices, out, site, NEGLIGIBLE * scoring.tau, MOST_NOISE)
+    _launch(_choose, qkv, scoring, noise, starts, *choices, out, site, NEGLIGIBLE * scoring.tau, MOST_NOISE)
     return out, choices
 
 
@@ -59,14 +55,14 @@ def through_choices(
     dz, out = torch.empty_like(qkv), torch.empty_like(do)
     levels, row_sums = torch.empty_like(choices.tops), torch.empty_like(choices.tops)
     shared = *choices, do, levels, row_sums, passes, dz, d_thresholds, 1 / (scoring.tau * math.log(2))
-    _launch(_queries, 1, qkv, scoring, noise, *shared, out)
-    _launch(_keys, 2, qkv, scoring, noise, *shared, ends)
+    _launch(_queries, qkv, scoring, noise, *shared, out)
+    _launch(_keys, qkv, scoring, noise, *shared, ends)
     return dz, out
 
 
-def _launch(function: Any, which: int, qkv: Tensor, scoring: Scoring, noise: Noise, *arguments: Any) -> None:
+def _launch(function: Any, qkv: Tensor, scoring: Scoring, noise: Noise, *arguments: Any) -> None:
     tokens, width, heads = len(qkv), qkv.shape[1] // 3, len(scoring.slopes)
-    step, warps, stages = TILES[which]
+    step, warps, stages = TILES[function.__name__.lstrip("_")]
     launch(
         function, (heads, blocks(tokens, GRAIN)), qkv, tokens, scoring.slopes, scoring.scale, noise.seeds,
         noise.loudness, *arguments, WIDTH=width, SIZE=width // heads, OWN=GRAIN, STEP=step,
@@ -156,7 +152,7 @@ def _through_signs(
     WIDTH: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`head` counts on from q's through k's to v's."""
-    at = _at(rows, head, 3 * WIDTH, SIZE)
+    at = tl.max_contiguous(_at(rows, head, 3 * WIDTH, SIZE), [1, 8])  # one layout for bytes and 16-bit values
     dz = tl.where(tl.load(passes + at, exist[:, None], 0) != 0, dy, 0.0)
     tl.store(dz_out + at, dz, exist[:, None])
     tl.atomic_add(d_thresholds + head * SIZE + tl.arange(0, SIZE), -tl.sum(dz, 0), sem="relaxed")
@@ -228,6 +224,7 @@ def _keys(
     v = tl.load(qkv + 2 * WIDTH + _at(keys, head, 3 * WIDTH, SIZE))
     key_alibi = slope * (keys - own).to(tl.float32)
     dk, dv = tl.zeros([OWN, SIZE], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
+    tl.assume(own < last + 1)  # given a way round the loop, ptxas makes each product in it wait for the one before
     for start in range(own, last + 1, STEP):
         rows = start + tl.arange(0, STEP)
         notes = of_head + rows
@@ -243,7 +240,7 @@ def _keys(
         p = tl.exp2((_scores(products, scale, alibi, words, loudness, NATIVE) - level[None, :]) * sharpness)
         if (start < own + OWN) | (start + STEP > all_seen_until):
             p = tl.where((rows[None, :] >= keys[:, None]) & (rows[None, :] < beyond[:, None]), p, 0.0)
-        dv = tl.dot(tl.where(took, 1.0, 0.0).to(do.dtype), do, dv)
+        dv = tl.dot(tl.where(took, 1.0, 0 * products).to(do.dtype), do, dv)  # zeros that lie where a product reads them
         dk = tl.dot((p * (dp - row_sum[None, :])).to(q.dtype), q, dk)
     dk *= scale * sharpness * 0.6931471805599453
     _through_signs(dk, passes, dz_out, d_thresholds, keys, exist, head + WIDTH // SIZE, WIDTH, SIZE)

@@ -3,8 +3,10 @@
 from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.strips import MOST_SCORES
+from strop.models.bitlm_shape import BitShape
 from strop.models.decoder import SLICE_TOKENS
 from strop.models.shape import Architecture, Block, DeltaShape
+from strop.training import bitlm_costs
 from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
 from strop.training.trainee import trainable
@@ -30,7 +32,7 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
         "trained": int(trainable(job, model) * (16 if job.optimizer == "adamw" else 10.03) / (route.shards or 1)),
         "activations": int((kept + working) * tokens * size * 1.05) + wide * 8 * min(MOST_SCORES, 8 * tokens**2),
         "logits": min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager),
-    }
+    } | (bitlm_costs.memory(model, route, size, tokens) if isinstance(model, BitShape) else {})
 
 
 def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:

@@ -12,14 +12,17 @@ from strop.job import Job, Plan, UserError
 from strop.job.errors import suggestion
 from strop.job.settings import Settings, option
 
-ENGINES = ("strop", "hf", "liger", "unsloth")
+BITLM_ENGINES = ("plain", "flex")
+ENGINES = ("strop", "hf", "liger", "unsloth", *BITLM_ENGINES)
 MOST_ARMS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Settings):
     engine: tuple[str, ...] = option(
-        ("strop",), help="any of strop, hf, liger and unsloth; each may carry settings, as in hf:micro-batch=2"
+        ("strop",),
+        help="any of strop, hf, liger, unsloth, and for BitLM plain and flex; each may carry settings, "
+        "as in hf:micro-batch=2",
     )
     sweep: tuple[str, ...] = option(
         (), help="an option's values, as in rank=16,64; or paired ones, as in seq-len:micro-batch=2048:4,8192:1"
@@ -49,7 +52,7 @@ class Repeats(Settings):
 class Tuning(Settings):
     """What only the peers have."""
 
-    compile: bool | None = option(None, help="compile each layer (default: only Unsloth does)")
+    compile: bool | None = option(None, help="compile each layer (default: only unsloth and flex do)")
     packing: Literal["packed", "masked", "padded"] = option(
         "packed", help="how documents of mixed lengths share a pass"
     )
@@ -125,7 +128,7 @@ def _arm(engine: str, job: Job, plan: Plan, changes: Mapping[str, str]) -> Arm:
     label = ":".join([engine, *(f"{name.replace('_', '-')}={value}" for name, value in shown.items())])
     tuning = Tuning(**of[Tuning])
     if tuning.compile is None:
-        tuning = replace(tuning, compile=engine == "unsloth")
+        tuning = replace(tuning, compile=engine in ("unsloth", "flex"))
     return Arm(engine, replace(job, **of[Job]), replace(plan, **of[Plan]), tuning, label)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import strop
 from strop.corpus.prepare import Prepared, prepare
 from strop.corpus.tokenizer import saved_tokenizer
-from strop.job import Job
+from strop.job import Job, UserError
 from strop.job.source import bare_config, read_json
 from strop.models.adapters import targeted
+from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint, Tensors, find
 from strop.models.families import architecture
 from strop.training.card import DTYPES, this_card
@@ -19,7 +20,7 @@ from strop.training.progress import say
 from strop.training.run import longest_document
 from strop.training.trainee import check_method
 from strop.workflows.benchmark import shapes
-from strop.workflows.benchmark.arms import Arm, bare, without_paths
+from strop.workflows.benchmark.arms import BITLM_ENGINES, Arm, bare, without_paths
 from strop.workflows.benchmark.limit import sustained_rate
 from strop.workflows.benchmark.processes import Task
 
@@ -50,6 +51,7 @@ def models(arms: Sequence[Arm], scratch: bool = False) -> list[Model]:
         model = found[job.model, job.tokenizer]
         shape = architecture(model.checkpoint.config, job.model)
         check_method(job, model.checkpoint)
+        _check_engine(arm, isinstance(shape, BitShape), scratch)
         if job.method == "lora":
             targeted(job.targets, shape.all_linears())
         data = prepare(job) if job.data != () else None
@@ -62,9 +64,17 @@ def models(arms: Sequence[Arm], scratch: bool = False) -> list[Model]:
     return result
 
 
+def _check_engine(arm: Arm, bitlm: bool, trains: bool) -> None:
+    if arm.engine in BITLM_ENGINES and (trains or not bitlm):
+        raise UserError(f"--engine {arm.engine} is for `strop bench` of a BitLM. Use --engine strop --eager.")
+    if bitlm and arm.engine not in ("strop", *BITLM_ENGINES):
+        raise UserError(f"{arm.engine} has no BitLM. In `strop bench`, use --engine plain or flex.")
+
+
 def _model(arm: Arm) -> Model:
-    if bare_config(arm.job.model) is None:
-        return Model(find(arm.job.model))
+    config = bare_config(arm.job.model)
+    if config is None or config.get("model_type") == "bitlm":  # whose engines all draw the same weights themselves
+        return Model(find(arm.job.model, bare=True))
     checkpoint = shapes.outline(arm.job)
     say(f"random weights for {bare(arm.job.model)}: {checkpoint.name}")
     return Model(checkpoint, unwritten=True)

@@ -7,6 +7,7 @@ import torch
 
 from strop.corpus.document import Document
 from strop.job import Job
+from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
 from strop.training.trainee import trainable
 
@@ -15,6 +16,8 @@ def needed_operations(job: Job, model: Architecture, documents: Sequence[Documen
     """Forward and backward: the products, and attention at thrice its forward cost."""
     per_token, per_target = product_operations(job, model, fp8_gain=2)
     supervised = sum(int(document.learned[1:].sum()) for document in documents)
+    if isinstance(model, BitShape):  # whose forward products are in 8 bits, and whose attention may skip most keys
+        return sum(map(len, documents)) * per_token * 5 // 6 + supervised * per_target
     mixing = sum(mixing_operations(block.mixer, len(document)) for document in documents for block in model.blocks)
     return sum(map(len, documents)) * per_token + supervised * per_target + 3 * mixing
 

@@ -17,14 +17,14 @@ from strop.models.checkpoint import Checkpoint
 from strop.models.families import architecture
 from strop.training.card import peak_bytes, peak_host_bytes
 from strop.training.learner import Learner
-from strop.workflows.benchmark.arms import Arm, Timing
+from strop.workflows.benchmark.arms import BITLM_ENGINES, Arm, Timing
 from strop.workflows.benchmark.limit import clock, needed_operations
 from strop.workflows.benchmark.peer_models import import_peer
 from strop.workflows.benchmark.peers import Peer
 
 
 def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callable[[], None]) -> dict[str, Any]:
-    if arm.engine != "strop":
+    if arm.engine not in ("strop", *BITLM_ENGINES):
         import_peer(arm, checkpoint)
     shape = architecture(checkpoint.config, checkpoint.name)
     steps = first_steps(arm.job, shape.vocabulary, timing.untimed + timing.timed)
@@ -75,6 +75,10 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
 
 
 def loaded(arm: Arm, checkpoint: Checkpoint, steps: list[list[Document]]) -> Learner | Peer:
+    if arm.engine in BITLM_ENGINES:
+        from strop.workflows.benchmark.bitlm_peers import BitPeer  # which imports the compiler: seconds
+
+        return BitPeer(arm, checkpoint)
     if arm.engine != "strop":
         return Peer(arm, checkpoint)
     return Learner(arm.job, arm.plan, checkpoint, max(sum(map(len, step)) for step in steps))

@@ -8,7 +8,9 @@ from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.linear import margin_for
 from strop.models.adapters import targeted
+from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
+from strop.training import bitlm_costs
 from strop.training.card import DTYPES, Card
 from strop.training.route import Route
 from strop.training.trainee import trainable
@@ -46,6 +48,9 @@ def step_seconds(
         tokens, kernel = sum(map(len, some)), route.kernel(map(len, some))
         mixing = sum(_mixing_cost(block.mixer, len(document), kernel) for block in model.blocks for document in some)
         layers = tokens * per_token + per_pass + mixing / rates.operations
+        if isinstance(model, BitShape):
+            operations, moved = bitlm_costs.work(model, route, size, list(map(len, some)))
+            layers = operations / rates.operations + moved / rates.bytes
         strips = wide * tokens / 512
         host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 10 * strips)
         seconds += again * max(layers, host) + per_target * sum(int(document.learned.sum()) for document in some)
