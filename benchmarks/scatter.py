@@ -13,7 +13,8 @@ PANELS = [("Peak memory, GiB", "peak_bytes", 2**30, 0.1), ("Thousand tokens a se
 def plot(record: Mapping[str, Any]) -> str:
     rows = [row for row in record["rows"] if row["status"] == "ok"]
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * PANEL} 385" style="font:12px sans-serif">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * PANEL} 385" '
+        'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
     ]
     for index, (title, key, unit, band) in enumerate(PANELS if rows else ()):

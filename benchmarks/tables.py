@@ -4,7 +4,7 @@
     python benchmarks/tables.py NAME...    print those of results/NAME.json
 
 A page asks for a table with the line `<!-- table: NAME -->`, and the line `<!-- end of table -->` after it.
-The record `predictions` is also drawn, as docs/predictions.svg.
+The records are also drawn, as docs/speed.svg and docs/predictions.svg.
 """
 
 import json
@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from bars import chart, rivals
 from scatter import plot
 
 from strop.workflows.benchmark.tables import Record, Row, Table, comparison, figure, gib, tabulate
@@ -25,8 +26,7 @@ def against_peers(record: Record, value: Callable[[Row], float], best: Callable)
     """The cell that gives strop's figure over the best peer's on the same job."""
 
     def cell(row: Row) -> str:
-        same = [other for other in record["rows"] if other["status"] == "ok" and other["job"] == row["job"]]
-        peers = [value(other) for other in same if other["engine"] != "strop"]
+        peers = [value(other) for other in rivals(record, row)]
         return f"{value(row) / best(peers):.2f}x" if peers and row["engine"] == "strop" else ""
 
     return cell
@@ -141,8 +141,10 @@ def pages() -> dict[Path, str]:
     """Each page as it should be."""
     paths = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     texts = {path: PLACE.sub(lambda at: at[1] + markdown(at[2]) + at[3], path.read_text("utf-8")) for path in paths}
-    if (record := ROOT / "benchmarks/results/predictions.json").exists():
-        texts[ROOT / "docs/predictions.svg"] = plot(json.loads(record.read_bytes()))
+    records = {path.stem: json.loads(path.read_bytes()) for path in (ROOT / "benchmarks/results").glob("*.json")}
+    texts[ROOT / "docs/speed.svg"] = chart(records)
+    if "predictions" in records:
+        texts[ROOT / "docs/predictions.svg"] = plot(records["predictions"])
     return texts
 
 
