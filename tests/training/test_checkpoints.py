@@ -278,11 +278,12 @@ def test_a_later_format_is_refused(job, run):
         strop.train(job, run, resume=True)
 
 
-def test_a_stored_run_of_format_1_goes_on_as_it_did_then(tmp_path, monkeypatch):
-    """Never write this folder again: a release that cannot resume it breaks its users' runs."""
+@pytest.mark.parametrize(("run", "losses"), [("run", "losses.json"), ("full", "full-losses.json")])
+def test_a_stored_run_of_format_1_goes_on_as_it_did_then(tmp_path, monkeypatch, run, losses):
+    """Never write these folders again: a release that cannot resume them breaks its users' runs."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "stored"))
-    assert main(["train", "--config", "run/job.yaml", "--out", "run", "--resume"]) == 0
-    lines = jobs.metrics(Path("run"))
-    assert [line["loss"] for line in lines] == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-4)
-    assert lines[:3] == jobs.metrics(Path(__file__).with_name("format1") / "run")
-    assert jobs.checkpoints(Path("run")) == ["step-000003"]
+    assert main(["train", "--config", f"{run}/job.yaml", "--out", run, "--resume"]) == 0
+    lines = jobs.metrics(Path(run))
+    assert [line["loss"] for line in lines] == pytest.approx(json.loads(Path(losses).read_text()), abs=1e-4)
+    assert lines[:3] == jobs.metrics(Path(__file__).with_name("format1") / run)
+    assert jobs.checkpoints(Path(run)) == ["step-000003"]

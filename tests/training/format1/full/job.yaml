@@ -1,0 +1,19 @@
+model: model
+data: [rows.jsonl]
+method: full
+weights: bf16
+dtype: fp32
+seq_len: 96
+batch: 4
+steps: 8
+lr: 0.003
+schedule: cosine
+weight_decay: 0.1
+betas: [0.9, 0.999]
+clip: 1.0
+optimizer: adamw8bit
+seed: 0
+loss_on: assistant
+skip_bad_rows: false
+holdout: 0.2
+keep: 2
