@@ -5,8 +5,7 @@ import tiny
 import torch
 import transformers
 
-from strop.kernels.fourbit import expand_plain
-from strop.models.formats import pack
+from strop.models.formats import held
 
 
 def adapter(folder, base, options=None, **settings):
@@ -31,7 +30,7 @@ def reference(folder, weights="bf16"):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     for name, parameter in model.named_parameters():
         if weights != "bf16" and name.endswith("_proj.weight"):
-            parameter.copy_(expand_plain(pack(parameter, weights)))
+            parameter.copy_(held(parameter, weights).framed())
     return peft.PeftModel.from_pretrained(model, folder).eval()
 
 

@@ -41,6 +41,7 @@ def edit_json(path, **changes):
         ("llama", "bf16", {"use_rslora": True}),
         ("qwen2", "nf4", {"target_modules": ["q_proj", "down_proj"]}),
         ("qwen3", "figquant", {}),
+        ("llama", "fp8", {}),
         ("mistral", "bf16", {"target_modules": ["v_proj", "lm_head"]}),
     ],
 )

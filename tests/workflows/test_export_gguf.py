@@ -18,6 +18,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import strop
+from strop.cli.main import main
 from strop.workflows.shipping import gguf_file, gguf_vocabulary
 from strop.workflows.shipping.consumers import in_llama_cpp
 
@@ -132,6 +133,17 @@ def test_what_is_not_covered_is_refused(tmp_path, shape, message):
 def test_llama_cpp_agrees_with_the_trained_model(tmp_path, shape):
     check = strop.export(new_run(tmp_path, **shape), "gguf", tmp_path / "out")["check"]
     assert check["kl"] < 1e-4 < 0.01 < check["kl_without_adapter"]
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_llama_cpp_agrees_with_a_run_of_every_weight(tmp_path, capsys):
+    job = strop.Job(tiny.checkpoint(tmp_path / "base", "qwen3"), [{"text": TEXT}], method="full", steps=3, lr=1e-2)
+    strop.train(job, tmp_path / "run")
+    assert main(["export", str(tmp_path / "run"), "--to", "gguf", "--out", str(tmp_path / "shown")]) == 0
+    assert "adapter" not in capsys.readouterr().out
+    check = strop.export(tmp_path / "run", "gguf", tmp_path / "out")["check"]
+    assert (check["kl"] < 1e-4, check["kl_without_adapter"]) == (True, None)
 
 
 @pytest.mark.slow

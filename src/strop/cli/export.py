@@ -14,12 +14,13 @@ def _show(result: dict[str, Any]) -> None:
     print(printable(f"wrote {result['out']}: {len(result['files'])} files, {result['bytes'] / 2**20:,.0f} MiB"))
     if not (check := result["check"]):
         return print("not checked")
-    shift = check["kl_of_other_weights"]
+    shift, effect = check["kl_of_other_weights"], check["kl_without_adapter"]
+    without = "" if effect is None else f"; without the adapter {effect:.2g}"
     reference = "the trained model" if shift is None else f"the adapter on {result['weights']} weights"
     print(
         f"checked in {check['consumer']}, on {check['tokens']:,} tokens of {check['samples']}:\n"
         f"  drift from {reference}: KL {check['kl']:.2g} nats a token "
-        f"(limit {check['kl_limit']:.2g}; without the adapter {check['kl_without_adapter']:.2g})\n"
+        f"(limit {check['kl_limit']:.2g}{without})\n"
         f"  same likeliest token: {check['same_token']:.1%}\n"
         "  same tokenizer, prompts and stop tokens"
     )

@@ -34,13 +34,14 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
     subject = trained(asked.run, asked.weights)
     if subject.checkpoint.config["model_type"] == "bitlm":
         raise UserError(f"{asked.run} is a BitLM, which only strop runs. Use the folder as it is, with `strop chat`.")
-    if not subject.checkpoint.adapter:
-        raise UserError(f"{asked.run} is a whole model, with no adapter to merge. Give a run's folder.")
+    if asked.to == "merged" and not subject.checkpoint.adapter:
+        raise UserError(f"{asked.run} is a whole model, with no adapter to merge. transformers loads it as it is.")
     tensors = Tensors(subject.checkpoint.name)
     check_mergeable(subject, tensors)
 
     with _drafting(folder) as draft:
-        print(f"merging into the {subject.job.weights} weights of {subject.checkpoint.name}", file=sys.stderr)
+        doing = "merging into" if subject.updates else "writing"
+        print(f"{doing} the {subject.job.weights} weights of {subject.checkpoint.name}", file=sys.stderr)
         if asked.to == "gguf":
             found = _gguf(subject, tensors, draft / names[0], draft / names[1], check=asked.check)
         else:

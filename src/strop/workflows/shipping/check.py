@@ -38,7 +38,7 @@ class Expected:
     source: str
     documents: list[Document]
     predictions: list[Tensor]
-    effect: float  # the divergence of the same model without its adapter
+    effect: float | None  # the divergence of the same model without its adapter, if it has one
     shift: float | None  # its divergence from the run on its own weights, where others were asked for
     dtype: torch.dtype
 
@@ -50,7 +50,8 @@ def expect(subject: Trained, context: int) -> Expected:
         if not all(each.isfinite().all() for each in trained):
             raise RunError("The trained model's own output is not finite. Export an earlier checkpoint.")
         drop_adapters(model)
-        effect = _mean_divergence(trained, (predictions(model, document) for document in documents))
+        bare = (predictions(model, document) for document in documents)
+        effect = _mean_divergence(trained, bare) if subject.updates else None
     del model
     shift = None
     if subject.own_job:
@@ -64,7 +65,7 @@ def _mean_divergence(true: Iterable[Tensor], got: Iterable[Tensor]) -> float:
 
 
 def _samples(subject: Trained, longest: int) -> tuple[str, list[Document]]:
-    run, job = str(subject.checkpoint.adapter), subject.job
+    run, job = str(subject.checkpoint.adapter or subject.checkpoint.name), subject.job
     reading: dict[str, Any] = {
         "columns": job.columns,
         "loss_on": job.loss_on,
@@ -91,7 +92,7 @@ def compare(subject: Trained, expected: Expected, consumer: Consumer) -> dict[st
         divergences.append(_divergence(true.gather(1, candidates), got))
         agreements.append(true.argmax(1) == candidates[:, 0])
     drift = torch.cat(divergences).mean()
-    limit = min(max(_SHARE * expected.effect, _ROUNDING[expected.dtype]), _MOST)
+    limit = min(max(_SHARE * (expected.effect or 0), _ROUNDING[expected.dtype]), _MOST)
 
     problems = [] if drift <= limit else [f"its predictions drift by {drift:.2g} nats a token, above {limit:.2g}"]
     texts = [subject.vocabulary.tokenizer.decode(each.ids.tolist()).strip() for each in expected.documents]
