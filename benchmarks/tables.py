@@ -114,6 +114,11 @@ def of_sampling(record: Record) -> Table:
     return tabulate(record["rows"], columns)
 
 
+def of_choices(record: Record) -> Table:
+    columns = {"held-out loss": figure("eval_loss", ".3f"), "with noise": figure("eval_loss_with_noise", ".3f")}
+    return Table(["", *columns], [[row["label"], *(cell(row) for cell in columns.values())] for row in record["rows"]])
+
+
 TABLES = {
     "bench": of_bench,
     "startup": of_startup,
@@ -127,6 +132,8 @@ TABLES = {
 
 def markdown(name: str, results: Path = ROOT / "benchmarks/results") -> str:
     record = json.loads((results / f"{name}.json").read_bytes())
+    if record["kind"] == "choices":  # whose rows are no engines
+        return of_choices(record).markdown() + "\n"
     table = TABLES[record["kind"]](record)
     table = Table(table.heads, [[f"`{label}`", *cells] for label, *cells in table.rows])
     used = {"torch", "transformers"} | {row["engine"].replace("liger", "liger_kernel") for row in record["rows"]}
