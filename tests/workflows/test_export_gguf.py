@@ -137,13 +137,16 @@ def test_llama_cpp_agrees_with_the_trained_model(tmp_path, shape):
 
 @pytest.mark.slow
 @needs_llama_cpp
-def test_llama_cpp_agrees_with_a_run_of_every_weight(tmp_path, capsys):
-    job = strop.Job(tiny.checkpoint(tmp_path / "base", "qwen3"), [{"text": TEXT}], method="full", steps=3, lr=1e-2)
+def test_llama_cpp_agrees_with_a_run_of_every_weight(tmp_path, capsys, monkeypatch):
+    job = strop.Job(tiny.checkpoint(tmp_path / "base"), [{"text": TEXT}], method="full", steps=40, lr=1e-2)
     strop.train(job, tmp_path / "run")
     assert main(["export", str(tmp_path / "run"), "--to", "gguf", "--out", str(tmp_path / "shown")]) == 0
     assert "adapter" not in capsys.readouterr().out
     check = strop.export(tmp_path / "run", "gguf", tmp_path / "out")["check"]
     assert (check["kl"] < 1e-4, check["kl_without_adapter"]) == (True, None)
+    monkeypatch.setattr(gguf_file, "_neighbours_paired", lambda rows, size: rows)
+    with pytest.raises(strop.RunError, match="drift"):
+        strop.export(tmp_path / "run", "gguf", tmp_path / "wrong")
 
 
 @pytest.mark.slow

@@ -40,8 +40,8 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
     check_mergeable(subject, tensors)
 
     with _drafting(folder) as draft:
-        doing = "merging into" if subject.updates else "writing"
-        print(f"{doing} the {subject.job.weights} weights of {subject.checkpoint.name}", file=sys.stderr)
+        doing = f"merging into the {subject.job.weights} weights of" if subject.updates else "converting"
+        print(doing, subject.checkpoint.name, file=sys.stderr)
         if asked.to == "gguf":
             found = _gguf(subject, tensors, draft / names[0], draft / names[1], check=asked.check)
         else:

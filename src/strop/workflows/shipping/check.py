@@ -92,7 +92,10 @@ def compare(subject: Trained, expected: Expected, consumer: Consumer) -> dict[st
         divergences.append(_divergence(true.gather(1, candidates), got))
         agreements.append(true.argmax(1) == candidates[:, 0])
     drift = torch.cat(divergences).mean()
-    limit = min(max(_SHARE * (expected.effect or 0), _ROUNDING[expected.dtype]), _MOST)
+    if expected.effect is None:  # a whole model has no adapter, whose loss could hide in rounding
+        limit = max(_ROUNDING.values())
+    else:
+        limit = min(max(_SHARE * expected.effect, _ROUNDING[expected.dtype]), _MOST)
 
     problems = [] if drift <= limit else [f"its predictions drift by {drift:.2g} nats a token, above {limit:.2g}"]
     texts = [subject.vocabulary.tokenizer.decode(each.ids.tolist()).strip() for each in expected.documents]
