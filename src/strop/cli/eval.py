@@ -29,6 +29,8 @@ def show_scores(result: dict[str, Any], base: str, model: str) -> None:
     for row in result["rows"]:
         temperature = "" if row["temperature"] is None else f"{row['temperature']:g}"
         lines.append([row["metric"], temperature, *(_cell(row, name) for name in shown)])
+    if not result["answers"]:
+        lines = [[metric, *cells] for metric, _, *cells in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -122,9 +122,11 @@ def _has_vocabulary(folder: Path) -> bool:
 def _save(source: Path, template: str | None, folder: Path) -> None:
     # An import statement that waits for another thread's import gets the module that transformers then replaces.
     import_module("transformers")
-    loader = import_module("transformers").AutoTokenizer
+    library, config = import_module("transformers"), source / "config.json"
+    unknown = config.is_file() and read_json(config).get("model_type") == "bitlm"  # of which it would warn
+    options = {"config": library.PreTrainedConfig()} if unknown else {}
     try:
-        tokenizer = loader.from_pretrained(source, trust_remote_code=False)
+        tokenizer = library.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # the loaders raise all kinds, plain Exception among them
         reason = " ".join(str(error).split())

@@ -47,9 +47,10 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
 
     commit, until = _commits.get(name, (None, 0.0))
     commit = commit if time.monotonic() < until else None
+    wanted = [*patterns, "config.json", "adapter_config.json"]  # the Hub's library warns where nothing matches
     try:
         folder = Path(
-            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns), tqdm_class=_bar())
+            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=_bar())
         )
     except errors.GatedRepoError:
         raise UserError(
