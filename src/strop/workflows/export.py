@@ -27,15 +27,15 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
     """
     asked = Exporting(run, to=to, out=out, **options)  # type: ignore[arg-type]
     folder, names = _destination(asked)
-    if asked.to == "gguf" and not find_spec("gguf"):
-        raise UserError("--to gguf needs the gguf package. Run `pip install 'strop[gguf]'`.")
-    if asked.to == "gguf" and asked.check:
-        llama_server()
     subject = trained(asked.run, asked.weights)
     if subject.checkpoint.config["model_type"] == "bitlm":
         raise UserError(f"{asked.run} is a BitLM, which only strop runs. Use the folder as it is, with `strop chat`.")
     if asked.to == "merged" and not subject.checkpoint.adapter:
         raise UserError(f"{asked.run} is a whole model, with no adapter to merge. transformers loads it as it is.")
+    if asked.to == "gguf" and not find_spec("gguf"):
+        raise UserError("--to gguf needs the gguf package. Run `pip install 'strop[gguf]'`.")
+    if asked.to == "gguf" and asked.check:
+        llama_server()
     tensors = Tensors(subject.checkpoint.name)
     check_mergeable(subject, tensors)
 
