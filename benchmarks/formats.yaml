@@ -7,5 +7,5 @@ seq_len: 48
 batch: 8
 micro_batch: 8
 lr: 5e-4
-sweep: weights=bf16,nf4,figquant
+sweep: weights=bf16,fp8,nf4,figquant
 seeds: 3
