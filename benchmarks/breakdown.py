@@ -155,7 +155,7 @@ def break_down(arm: Arm, checkpoint: Checkpoint, listed: int, take_card: Callabl
 
     def step() -> float:
         start = clock(learner.card.device)
-        learner.step(documents, arm.job.peak_rate)
+        learner.step(documents, learner.job.peak_rate)
         return clock(learner.card.device) - start
 
     step()

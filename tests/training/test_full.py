@@ -161,3 +161,11 @@ def test_the_rate_follows_the_method(job):
         each.peak_rate for each in (replace(job, method="lora"), job, replace(job, model=f"{job.model}/config.json"))
     ]
     assert rates == [2e-4, 2e-5, 4e-4]
+
+
+def test_the_rate_holds_when_the_config_is_deleted_during_the_run(job, tmp_path):
+    (config := tmp_path / "shape.json").write_text(Path(job.model, "config.json").read_text())
+    scratch = replace(job, model=config, tokenizer=job.model, lr=None, schedule="constant", steps=3)
+    with jobs.during_step(1, config.unlink):
+        strop.train(scratch, tmp_path / "run")
+    assert [line["lr"] for line in jobs.metrics(tmp_path / "run")] == [4e-4] * 3

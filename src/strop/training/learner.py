@@ -60,7 +60,7 @@ class Learner:
         All `ranks` are given the same documents, of which each takes its share.
         """
         self.ranks, self.card = ranks, _least(ranks)
-        self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype))  # type: ignore[arg-type]
+        self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype), lr=job.peak_rate)  # type: ignore[arg-type]
         trainee.check_method(job, checkpoint)
         self.architecture = model = architecture(checkpoint.config, checkpoint.name)
         if job.seq_len > (

@@ -39,10 +39,10 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
         adapted, trainable = engine.adapted, sum(parameter.numel() for parameter in engine.trained)
         own = {"weight_bytes": engine.weight_bytes, "master_weights": engine.master_weights}
         own["tuning"] = asdict(engine.tuning)
-    device = engine.card.device
+    device, rate = engine.card.device, arm.job.peak_rate
     marks, scores = [clock(device)], []
     for documents in steps:
-        scores.append(engine.step(documents, arm.job.peak_rate))
+        scores.append(engine.step(documents, rate))
         marks.append(clock(device))
 
     seconds = np.diff(marks)[timing.untimed :]
