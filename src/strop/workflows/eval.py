@@ -1,8 +1,9 @@
 """Measure a model on data: its loss, and its answers where they can be scored. A run stands beside its base model."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from strop.workflows.evaluation.tasks import scored, task_of
 from strop.workflows.sampling.endpoint import Endpoint
 from strop.workflows.sampling.prompts import Prompt, read_prompts
 from strop.workflows.sampling.sampler import Drawing, answers, subject_of
-from strop.workflows.shipping.trained import Trained, _job
+from strop.workflows.shipping.trained import Trained, read_job
 
 log = logging.getLogger("strop")
 _DERIVED = Plan()
@@ -33,24 +34,25 @@ def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     data = list(job.data) if isinstance(job.data, Iterator) else job.data  # it is read more than once
     job, model = replace(job, data=data, holdout=0.0, eval_data=()), find(job.model)
     path = fetch(job.model, [JOB]) / JOB
-    run = _job(path) if path.is_file() else Job(job.model)
+    run = read_job(path) if path.is_file() else Job(job.model)
     weights = asked.weights or (run.weights if job.weights == Job.weights else job.weights)
     seq_len = asked.seq_len or (run.seq_len if job.seq_len == Job.seq_len else job.seq_len)
     # As in chat: a run's bf16 gives way to what the card has.
     dtype = run.dtype if job.dtype == "auto" and run.dtype != "bf16" else job.dtype
     job = replace(job, weights=weights, seq_len=seq_len, dtype=dtype)
     base = _base(model, run, job.model) if asked.base else None
+    subject = cache(lambda: subject_of(job, job.weights))  # which the loss alone does not need, and a BitLM is not
 
     result = dict.fromkeys(["loss", "perplexity", "bits_per_token", "supervised_tokens", "problems"])
     result |= {"task": "loss", "model": job.model, "base": base and base.name, "rows": [], "answers": []}
-    task, problems = _problems(job, asked)
+    task, problems = _problems(job, asked, subject)
     if asked.endpoint and task == "loss":
         raise UserError("A server gives answers, and no loss. Drop --endpoint, or give --task match or --run-code.")
-    drawing = _drawing(subject_of(job, job.weights), asked, job.seed) if task != "loss" else None
+    drawing = _drawing(subject(), asked, job.seed) if task != "loss" else None
     if not asked.endpoint and (not problems or all(problem.reference for problem in problems)):
         result |= measured(job, plan, model, base)
     if drawing:
-        scores = _scores(job, plan, asked, drawing, task, problems, base)
+        scores = _scores(job, subject(), plan, asked, drawing, task, problems, base)
         first = [row for row in scores["rows"] if row["temperature"] == scores["rows"][0]["temperature"]]
         result |= scores | {"rows": result["rows"] + scores["rows"]} | {row["metric"]: row["model"] for row in first}
     return result
@@ -69,24 +71,25 @@ def _base(model: Checkpoint, run: Job, name: str) -> Checkpoint | None:
     return None if base == model else base
 
 
-def _problems(job: Job, asked: Evaluating) -> tuple[Task, list[Prompt]]:
+def _problems(job: Job, asked: Evaluating, subject: Callable[[], Trained]) -> tuple[Task, list[Prompt]]:
     if asked.task == "loss" or (token_places(job.data) and not (asked.task or asked.run_code)):
         return "loss", []
     if not (asked.task or asked.run_code):
         try:
             rows = min(job.max_rows or _GLANCE, _GLANCE)
-            glance, _ = read_prompts(job.data, rows, job, subject_of(job, job.weights))
+            glance, _ = read_prompts(job.data, rows, job, subject())
         except UserError:  # such as rows with tools. Reading for the loss reports what is really wrong.
             return "loss", []
         if task_of(glance, asked) == "loss":
             return "loss", []
-    problems, counts = read_prompts(job.data, job.max_rows, job, subject_of(job, job.weights))
+    problems, counts = read_prompts(job.data, job.max_rows, job, subject())
     say(f"problems: {len(problems):,}" + "".join(f", without {n:,} {what} rows" for what, n in counts.items() if n))
     return task_of(problems, asked), problems
 
 
 def _scores(
     job: Job,
+    subject: Trained,
     plan: Plan,
     asked: Evaluating,
     drawing: Drawing,
@@ -94,7 +97,7 @@ def _scores(
     problems: list[Prompt],
     base: Checkpoint | None,
 ) -> dict[str, Any]:
-    subject, endpoint = subject_of(job, job.weights), Endpoint(asked) if asked.endpoint else None
+    endpoint = Endpoint(asked) if asked.endpoint else None
     folder = asked.out and Path(asked.out).expanduser()
     if base and endpoint:
         names = {endpoint.listed(job.model), endpoint.listed(base.name)}

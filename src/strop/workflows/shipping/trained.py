@@ -135,7 +135,7 @@ def trained(name: str, weights: str | None = None, saved: Path | None = None) ->
         folder = fetch(name, [JOB, RECORD, GENERATION])
         began = read(folder / RECORD).get("model") if (folder / RECORD).exists() else None
         of_run = (folder / JOB).exists()
-        job, updates = _job(folder / JOB) if of_run else job, read_updates(folder)
+        job, updates = read_job(folder / JOB) if of_run else job, read_updates(folder)
         # No check of an export could see this, since it would compare with the changed model.
         from_base = os.path.realpath(job.model) == os.path.realpath(checkpoint.name)
         if began and from_base and began != record(job, (), replace(checkpoint, adapter=None), "")["model"]:
@@ -145,7 +145,7 @@ def trained(name: str, weights: str | None = None, saved: Path | None = None) ->
     return Trained(asked, checkpoint, updates, saved, job if of_run and asked != job else None)
 
 
-def _job(path: Path) -> Job:
+def read_job(path: Path) -> Job:
     of_job = {field.name for field in fields(Job)}
     written = read_options(path, {*of_job, *(field.name for field in fields(Plan)), "out"})
     options = {key: value for key, (value, _) in written.items() if key in of_job}
