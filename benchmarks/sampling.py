@@ -8,7 +8,6 @@ size, and stopped once it has taken longer than at its best so far.
 """
 
 import gc
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -19,11 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from script import main
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from strop.cli.command import Command, parse
-from strop.job import Job, Plan, UserError
+from strop.job import Job, Plan
 from strop.job.settings import Settings, option
 from strop.job.source import bare_config
 from strop.training.card import confine, peak_bytes, this_card
@@ -131,6 +130,7 @@ def verdict(rows: list[dict[str, Any]]) -> str:
     return f"strop gives {ratio} the useful tokens a second of the best plain loop, which has batch {best['batch']}."
 
 
+@card_alone()
 def sampling(asked: Sampling) -> None:
     card, name = this_card(), asked.model
     confine(card.device, None)
@@ -165,10 +165,4 @@ def sampling(asked: Sampling) -> None:
 
 
 if __name__ == "__main__":
-    command = Command("sampling", __doc__.splitlines()[0], {"workload": Sampling}, ("model",), dict, print)
-    try:
-        (settings,), _ = parse(command, sys.argv[1:])
-        with card_alone():
-            sampling(settings)
-    except UserError as error:
-        sys.exit(str(error))
+    main(sampling, {"workload": Sampling}, ["model"])

@@ -154,13 +154,17 @@ def _train(
             write(folder / SUMMARY, summary)  # last, since it marks the run as finished
 
 
-def longest_document(job: Job, model: Architecture, data: Prepared) -> int:
-    """A bound on the tokens of one document, having checked that the model can read them."""
+def check_vocabulary(job: Job, model: Architecture, data: Prepared) -> None:
     if data.largest_id >= model.vocabulary:
         raise UserError(
             f"The data has token id {data.largest_id}, and {job.model} knows only {model.vocabulary} tokens. "
             "Use the tokenizer that the model was trained with."
         )
+
+
+def longest_document(job: Job, model: Architecture, data: Prepared) -> int:
+    """A bound on the tokens of one document, having checked that the model can read them."""
+    check_vocabulary(job, model, data)
     sets = [each for each in (data.train, data.held_out) if each]
     suspects = (each.documents([int(index)]) for each in sets for index in np.flatnonzero(each.lengths > model.context))
     if job.seq_len > model.context and any(len(each) > model.context for some in suspects for each in some):

@@ -89,17 +89,17 @@ def fill(checkpoint: Checkpoint, device: torch.device) -> None:
 
 def _distributions(model: Architecture) -> dict[str, tuple[float, float]]:
     """The mean and deviation of what is no matrix, such that rounding does not grow from layer to layer."""
+    shapes = model.shapes()
     if model.lacking:
-        return {key: (1, 0) for key, shape in model.shapes().items() if len(shape) == 1 and key.endswith(".weight")}
+        return {key: (1, 0) for key, shape in shapes.items() if len(shape) == 1 and key.endswith(".weight")}
     found = {}
-    for named in [model.outer_tensors(), *map(model.tensors, range(model.layers))]:
-        for part, (key, shape) in named.items():
-            if part.endswith("_norm"):
-                # Gemma leaves the scale of its scores to training. With ones, each query would see a single key.
-                unscaled = part == "q_norm" and model.attentions[0].scale == 1
-                found[key] = (shape[0] ** -0.5 if unscaled else 1) - model.norm_offset, 0.0
-            elif part in _PARTS:
-                found[key] = _PARTS[part]
+    for key, part in model.parts().items():
+        if part.endswith("_norm"):
+            # Gemma leaves the scale of its scores to training. With ones, each query would see a single key.
+            unscaled = part == "q_norm" and model.attentions[0].scale == 1
+            found[key] = (shapes[key][0] ** -0.5 if unscaled else 1) - model.norm_offset, 0.0
+        elif part in _PARTS:
+            found[key] = _PARTS[part]
     return found
 
 

@@ -17,6 +17,7 @@ from strop.models.families import architecture
 from strop.training import start
 from strop.training.learner import Learner
 from strop.training.progress import say
+from strop.training.run import check_vocabulary
 from strop.training.trainee import check_method
 from strop.workflows.evaluation.statistics import ratio
 from strop.workflows.evaluation.tasks import row
@@ -32,11 +33,7 @@ def measured(job: Job, plan: Plan, model: Checkpoint, base: Checkpoint | None) -
     job = replace(job, seq_len=min(job.seq_len, shape.context))
     data = prepare(job)
     say(*data.summary())
-    if data.largest_id >= shape.vocabulary:
-        raise UserError(
-            f"The data has token id {data.largest_id}, and {job.model} knows only {shape.vocabulary} tokens. "
-            "Use the tokenizer that the model was trained with."
-        )
+    check_vocabulary(job, shape, data)
     examples = data.held_out or data.train  # only a folder of token files has a part that is held out
     if data.held_out:
         say("the loss is that of the held-out tokens")
