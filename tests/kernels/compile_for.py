@@ -67,11 +67,12 @@ def launch_everything(dtype, with_products):
         both_ways(*split_heads(new(3, 4096), (Heads(0, 16, small(256), True),), 256, torch.zeros(3, 64), 1e-6))
         both_ways(convolve(new(3, 1024), small(4, 1024), layout, 128, 4))
         both_ways(gated_norm(new(3, 4, 128), new(3, 512), small(128), 1e-6))
+    both_ways(gated_norm(new(3, 4, 256), new(3, 1024), None, 1e-6))
     for in_bytes in (False, True):
         values = torch.zeros(1024)
         AdamW(values, values.to(dtype), 512, (0.9, 0.99), 0.1, in_bytes).update(values.clone(), 1.0, 1, 0.1)
     both_ways(gate(new(3, 6144), gelu=True))
-    drop(new(3, 1024).data, Dropout(noise_for(0, 0.1), 1))
+    drop(new(3, 1024).data, mask := Dropout(noise_for(0, 0.1), 1))
     head_loss(new(3, 16).data, Head(new(32000, 16).data, cap=30.0), torch.zeros(3, dtype=torch.int64), 1.0, 3)
     packed = pack(torch.randn(256, 256), "nf4")
     FourBit((packed,), dtype).framed()
@@ -83,12 +84,12 @@ def launch_everything(dtype, with_products):
             q, k, v = new(3, 4, size), new(3, 2, size), new(3, 2, size)
             both_ways(attend(q, k, v, layout, None, 1.0))
             attend_cached(q.data, new(3, 2, 8, size).data, new(3, 2, 8, size).data, bounds.long(), 1.0)
-        for rank in (16, 32, 128):
+        for rank, dropout in ((16, None), (32, None), (128, None), (16, mask), (128, mask), (256, mask)):
             a, b = torch.zeros(rank, 256, requires_grad=True), torch.zeros(256, rank)
             a.grad, b.grad = torch.zeros_like(a), torch.zeros_like(b)
             weight = FourBit((packed,), dtype, margin_for(rank))
-            for each in (weight, EightBit.of([torch.randn(256, 256)], dtype, ROOM, narrows=True)):
-                both_ways(linear(new(3, 256), each, None, Adapter(a, b, ((0, 256),), 2.0)))
+            for each in (weight, EightBit.of([torch.randn(256, 256)], dtype, ROOM * (rank <= ROOM), narrows=True)):
+                both_ways(linear(new(3, 256), each, None, Adapter(a, b, ((0, 256),), 2.0, dropout)))
         both_ways(gate(new(3, 2 * 12288), narrow=True))
         both_ways(torch.add(*add_norm(new(3, 4096), Update(new(3, 4096)), new(4096).data, 1e-6, narrow=True)))
         for width in (6144, 57344):

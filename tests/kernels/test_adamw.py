@@ -43,7 +43,7 @@ def test_in_bytes_small_and_large_gradients_alike_move_as_in_fp32():
     ours, truth = moved("plain", True, 300), moved_by_torch(300)
     for size in range(4):
         assert (ours - truth)[size:1200:4].norm() < 0.05 * truth[size:1200:4].norm()
-    assert ours.dot(truth) / truth.dot(truth) == pytest.approx(1, abs=0.01)
+    assert (ours.dot(truth) / truth.dot(truth)).item() == pytest.approx(1, abs=0.01)
     assert not ours[1200:].any()
 
 

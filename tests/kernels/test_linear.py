@@ -28,6 +28,16 @@ def column_by_column(x):
 @pytest.mark.parametrize("lay", [torch.clone, in_room, column_by_column])
 @pytest.mark.parametrize("stored", ["bf16", "nf4", "with dropout"])
 def test_folded(rank, spans, lay, stored):
+    assert check(rank, spans, lay, stored) == (None, None)
+
+
+@pytest.mark.parametrize("stored", ["bf16", "with dropout"])
+def test_ranks_too_many_to_fold(stored):
+    check(150, ((0, 320), (320, 400)), torch.clone, stored)
+
+
+def check(rank, spans, lay, stored):
+    """Gives the room that was left unclaimed beside x and dy."""
     dropout = Dropout(noise_for(3, 0.5).to(DEVICE), 2) if stored == "with dropout" else None
     margin, matrix = margin_for(rank * len(spans)), draw(400, 192) / 16
 
@@ -45,4 +55,4 @@ def test_folded(rank, spans, lay, stored):
         return y, x.grad, a.grad, b.grad
 
     assert_as_exact_as_plain(compute)
-    assert compute.unclaimed == (None, None)
+    return compute.unclaimed

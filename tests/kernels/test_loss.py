@@ -2,6 +2,7 @@ import pytest
 import torch
 from forms import DEVICE, assert_as_exact_as_plain, draw
 
+from strop.kernels.launch import form
 from strop.kernels.loss import Head, head_loss
 
 
@@ -17,6 +18,21 @@ def test_both_forms(vocabulary, bending):
         return [*head_loss(hidden, Head(head.to(dtype), **bending), targets, 0.5, 4), hidden]
 
     assert_as_exact_as_plain(compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_logits_that_climb_far_beyond_the_targets(monkeypatch, dtype):
+    monkeypatch.setattr("strop.kernels.loss._BLOCK", 64)
+    weight = torch.stack([torch.linspace(-150, 150, 300, device=DEVICE), draw(300)], 1).to(dtype)
+    targets, results = torch.tensor([0, 0, 299, 150], device=DEVICE), []
+    for name in ("plain", "triton"):
+        hidden = torch.tensor([[1, 1], [-1, 1], [1, 0], [0.1, 3]], device=DEVICE, dtype=dtype)
+        head = Head(weight, gradient=torch.zeros(300, 2, device=DEVICE))
+        with form(name):
+            results.append((head_loss(hidden, head, targets, 0.5, 4), hidden.float(), head.gradient))
+    assert results[0][0][0] > 300
+    for plain, ours in zip(*results, strict=True):
+        assert (ours - plain).norm() < 10 * torch.finfo(dtype).eps * plain.norm()
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.25, None), (2.0, 5.0)])

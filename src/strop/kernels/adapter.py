@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from strop.kernels.dropout import Dropout
+from strop.kernels.dropout import Dropout, kept, read_noise
 from strop.kernels.launch import Float, Int, Pointer, blocks, hopper, kernel, launch, power_of_two, tl
 
 
@@ -72,21 +72,24 @@ def _place(
 
 
 def accumulate(
-    gradient: Tensor, wide: Tensor, narrow: Tensor, scale: float, through: tuple[Tensor, Tensor] | None = None
-) -> None:
-    """gradient += scale * wide^T narrow. Given `through` = (factor, sums), also sums += wide factor.
+    gradient: Tensor, wide: Tensor, narrow: Tensor, scale: float = 1.0, through: tuple[Tensor, Tensor] | None = None,
+    dropout: Dropout | None = None,
+) -> None:  # fmt: skip
+    """gradient += scale * drop(wide)^T narrow. Given `through` = (factor, sums), also sums += wide factor.
 
     Both products are bound by reading `wide`, which is read once. `gradient` and `sums` are fp32.
     """
     (tokens, width), rank = wide.shape, narrow.shape[1]
     factor, sums = through or (None, None)
-    ranks = max(power_of_two(rank), 16)
+    ranks = min(max(power_of_two(rank), 16), 128)
     columns, step, warps, stages, programs = _tiles(ranks, through is not None)
+    across, along = blocks(width, columns), blocks(rank, ranks)
     # Enough shares of the tokens to fill the card, and no more: each ends by adding its whole tile to `gradient`.
-    shares = min(max(programs // blocks(width, columns), 1), blocks(tokens, 2 * step))
+    shares = min(max(programs // (across * along), 1), blocks(tokens, 2 * step))
     launch(
-        _accumulate, (blocks(width, columns), shares), gradient, wide, narrow, factor, sums, tokens, width, scale,
-        *gradient.stride(), wide.stride(0), narrow.stride(0), *(x.stride(0) for x in through or (wide, wide)),
+        _accumulate, (across, shares, along), gradient, wide, narrow, factor, sums,
+        *(dropout.arguments if dropout else (None, 0.0)), tokens, width, scale, *gradient.stride(),
+        wide.stride(0), narrow.stride(0), *(x.stride(0) for x in through or (wide, wide)),
         RANK=rank, RANKS=ranks, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
@@ -100,13 +103,17 @@ def _tiles(ranks: int, both: bool) -> tuple[int, int, int, int, int]:
 
 @kernel
 def _accumulate(
-    gradient: Pointer, wide: Pointer, narrow: Pointer, factor: Pointer, sums: Pointer, tokens: Int, width: Int,
-    scale: Float, column_stride: Int, rank_stride: Int, wide_stride: Int, narrow_stride: Int, factor_stride: Int,
-    sums_stride: Int, RANK: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    gradient: Pointer, wide: Pointer, narrow: Pointer, factor: Pointer, sums: Pointer, noise: Pointer, site: Float,
+    tokens: Int, width: Int, scale: Float, column_stride: Int, rank_stride: Int, wide_stride: Int, narrow_stride: Int,
+    factor_stride: Int, sums_stride: Int,
+    RANK: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    ranks = tl.arange(0, RANKS)[None, :]
+    ranks = (tl.program_id(2) * RANKS if RANK > RANKS else 0) + tl.arange(0, RANKS)[None, :]
     own = (columns[:, None] < width) & (ranks < RANK)
+    if noise is not None:
+        seed, threshold, louder = read_noise(noise, site)
+        scale *= louder
     if factor is not None:
         f = tl.load(factor + columns[:, None].to(tl.int64) * factor_stride + ranks, own, 0.0)
     total = tl.zeros([COLUMNS, RANKS], tl.float32)
@@ -114,7 +121,10 @@ def _accumulate(
         rows = (start + tl.arange(0, STEP)[:, None]).to(tl.int64)
         w = tl.load(wide + rows * wide_stride + columns[None, :], (rows < tokens) & (columns[None, :] < width), 0.0)
         n = tl.load(narrow + rows * narrow_stride + ranks, (rows < tokens) & (ranks < RANK), 0.0)
-        total = tl.dot(tl.trans(w), n, total)
+        turned = tl.trans(w)
+        if noise is not None:
+            turned = tl.where(kept(start + tl.arange(0, STEP)[None, :], columns[:, None], seed, threshold), turned, 0.0)
+        total = tl.dot(turned, n, total)
         if factor is not None:
             tl.atomic_add(sums + rows * sums_stride + ranks, tl.dot(w, f), (rows < tokens) & (ranks < RANK), "relaxed")
     tl.atomic_add(gradient + columns[:, None] * column_stride + ranks * rank_stride, total * scale, own, "relaxed")

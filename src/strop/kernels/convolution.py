@@ -16,6 +16,7 @@ from torch import Tensor
 from strop.kernels.attention import Layout
 from strop.kernels.launch import Int, Pointer, Tile, blocks, kernel, launch, power_of_two, tl, tuned
 from strop.kernels.learned import partial_sums, summed
+from strop.kernels.room import gradient_place
 
 _ROWS = 16
 
@@ -37,18 +38,18 @@ class _Convolve(torch.autograd.Function):
         y = x.new_empty(len(x), x.shape[1] // size, size)
         _launch(_forward, y, len(weight), x, weight, layout.starts, None, y, x.stride(0), UNIT_HEADS=unit_heads)
         ctx.save_for_backward(x, weight, layout.starts, layout.ends)
-        ctx.unit_heads = unit_heads
+        ctx.unit_heads, ctx.place = unit_heads, gradient_place(x)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, starts, ends = ctx.saved_tensors
         dy = dy.contiguous()
-        dc, dx = torch.empty_like(dy), torch.empty_like(dy)
+        dc, dx = torch.empty_like(dy), ctx.place(dy)
         _launch(_forward, dy, len(weight), x, weight, starts, dy, dc, x.stride(0), UNIT_HEADS=ctx.unit_heads)
         shares = partial_sums(x, blocks(len(x), _ROWS), weight.numel(), ctx.needs_input_grad[1])
-        _launch(_gather, dy, len(weight), dc, weight, ends, dx, x, shares, x.stride(0))
-        return dx.flatten(1), summed(None if shares is None else shares.view(-1, *weight.shape)), None, None, None
+        _launch(_gather, dy, len(weight), dc, weight, ends, dx, x, shares, x.stride(0), dx.stride(0))
+        return dx, summed(None if shares is None else shares.view(-1, *weight.shape)), None, None, None
 
 
 def _launch(function: Any, like: Tensor, taps: int, *arguments: Any, **constants: int) -> None:
@@ -93,7 +94,8 @@ def _forward(
 @kernel
 def _gather(
     dc: Pointer, weight: Pointer, ends: Pointer, dx: Pointer, x_in: Pointer, d_weight: Pointer, stride: Int,
-    tokens: Int, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
+    dx_stride: Int, tokens: Int,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, rows, columns, inside = _tile(tokens, HEADS, SIZE, PADDED, ROWS)
     end = tl.load(ends + rows, rows < tokens, 0)
@@ -106,4 +108,4 @@ def _gather(
             x = tl.load(x_in + rows * stride + columns, inside, 0.0)
             share = d_weight + (tl.program_id(0).to(tl.int64) // HEADS * TAPS + TAPS - 1 - ahead) * (HEADS * SIZE)
             tl.store(share + columns, tl.sum(later.to(tl.float32) * x, 0, keep_dims=True), columns < (head + 1) * SIZE)
-    tl.store(dx + rows * (HEADS * SIZE) + columns, total, inside)
+    tl.store(dx + rows * dx_stride + columns, total, inside)

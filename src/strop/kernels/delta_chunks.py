@@ -34,16 +34,13 @@ class _Delta(torch.autograd.Function):
         (tokens, heads), size, chunk = beta.shape, qkv.shape[2], 64 if hopper() else 32
         count, part = blocks(tokens, chunk), min(size, 32)
         ctx.constants = {"KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size, "CHUNK": chunk}
-        ctx.side_by_side, ctx.walk = (
-            (count * heads,),
-            ((heads, size // part), {"PART": part, "num_stages": 2 + hopper()}),
-        )
+        ctx.walk = (heads, size // part), {"PART": part, "num_stages": 2 + hopper()}
         # Everything between the kernels lies chunk by chunk, so that only the ends need masks.
         factors = beta.new_empty(count, heads, 4, chunk)  # beta, y, e and f
         t, p = qkv.new_empty(2, count, heads, chunk, chunk)
         u, states = qkv.new_empty(count, heads, chunk, size), qkv.new_empty(count, heads, size, size)
         out = qkv.new_empty(tokens, heads, size)
-        launch(_prepare, ctx.side_by_side, qkv, beta, g, starts, factors, t, p, tokens, **ctx.constants)
+        launch(_prepare, (count * heads,), qkv, beta, g, starts, factors, t, p, tokens, **ctx.constants)
         launch(_walk, ctx.walk[0], qkv, factors, t, p, u, states, out, tokens, **ctx.constants, **ctx.walk[1])
         ctx.save_for_backward(qkv, starts, factors, t, p, u, states)
         return out
@@ -53,15 +50,14 @@ class _Delta(torch.autograd.Function):
         qkv, starts, factors, t, p, u, states = ctx.saved_tensors
         (tokens, heads, size), key_heads, do = do.shape, ctx.constants["KEY_HEADS"], do.contiguous()
         x, d_states, d_qkv = torch.empty_like(u), torch.empty_like(states), torch.empty_like(qkv)
-        d_qk, (d_beta, dg) = do.new_empty(tokens, 2, heads, size), (factors.new_empty(tokens, heads) for _ in range(2))
+        d_beta, dg = factors.new_empty(tokens, heads), factors.new_empty(tokens, heads)
         launch(
             _walk_back, ctx.walk[0], qkv, factors, t, p, do, x, d_states, d_qkv, tokens, **ctx.constants, **ctx.walk[1]
         )
         launch(
-            _gradients, ctx.side_by_side, qkv, starts, factors, u, x, states, d_states, do, d_qk, d_beta, dg, tokens,
-            **ctx.constants, PART=min(size, 32), num_stages=2,
+            _gradients, (len(u) * key_heads,), qkv, starts, factors, u, x, states, d_states, do, d_qkv, d_beta, dg,
+            tokens, **ctx.constants, PART=min(size, 32), num_stages=2,
         )  # fmt: skip
-        torch.sum(d_qk.view(tokens, 2 * key_heads, -1, size), 2, out=d_qkv[:, : 2 * key_heads])
         return d_qkv, None, d_beta, dg, None
 
 
@@ -185,10 +181,26 @@ def _walk_back(
 @kernel
 def _gradients(
     qkv: Pointer, starts: Pointer, factors: Pointer, u_in: Pointer, x_in: Pointer, states: Pointer, d_states: Pointer,
-    do_in: Pointer, d_qk: Pointer, d_beta_out: Pointer, dg_out: Pointer, tokens: Int,
+    do_in: Pointer, d_qkv: Pointer, d_beta_out: Pointer, dg_out: Pointer, tokens: Int,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr, PART: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, place, whole = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, SIZE)
+    """A program takes the heads that share queries and keys in turn, and each adds to the gradients of those."""
+    for turn in tl.range(HEADS // KEY_HEADS, num_stages=1):
+        index = tl.program_id(0) * (HEADS // KEY_HEADS) + turn
+        _of_one_head(
+            qkv, starts, factors, u_in, x_in, states, d_states, do_in, d_qkv, d_beta_out, dg_out, tokens, index, turn,
+            KEY_HEADS, HEADS, SIZE, CHUNK, PART,
+        )  # fmt: skip
+        tl.debug_barrier()
+
+
+@kernel
+def _of_one_head(
+    qkv: Pointer, starts: Pointer, factors: Pointer, u_in: Pointer, x_in: Pointer, states: Pointer, d_states: Pointer,
+    do_in: Pointer, d_qkv: Pointer, d_beta_out: Pointer, dg_out: Pointer, tokens: Int, index: Int, turn: Int,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr, PART: tl.constexpr,
+) -> None:  # fmt: skip
+    place, whole = tl.arange(0, CHUNK), tl.arange(0, SIZE)
     head, rows = index % HEADS, index // HEADS * CHUNK + place
     inside = rows[:, None] < tokens
     beta, e, f, kept = _factors(factors, index, CHUNK)
@@ -224,10 +236,12 @@ def _gradients(
         dy += tl.sum(read * q_part, 1) - beta * along
         through_f += tl.sum(written * k_part, 1)
         d_kept += tl.sum(s.to(tl.float32) * ds)
-        dk = tl.dot(tl.trans(n), q_part, written - beta[:, None] * corrected)
+        at = _of_head(d_qkv, rows, head // (HEADS // KEY_HEADS), part, 2 * KEY_HEADS + HEADS, SIZE)
+        dq, dk = tl.load(at, inside & (turn > 0), 0.0), tl.load(at + KEY_HEADS * SIZE, inside & (turn > 0), 0.0)
+        dk = tl.dot(tl.trans(n), q_part, dk + written - beta[:, None] * corrected)
         dk = tl.dot(tl.trans(m), k_part, tl.dot(m, k_part, dk))
-        tl.store(_of_head(d_qk, rows, head, part, 2 * HEADS, SIZE), tl.dot(n, k_part, read), inside)
-        tl.store(_of_head(d_qk, rows, HEADS + head, part, 2 * HEADS, SIZE), dk, inside)
+        tl.store(at, tl.dot(n, k_part, dq + read), inside)
+        tl.store(at + KEY_HEADS * SIZE, dk, inside)
 
     dg = tl.cumsum(dy - through_f, 0, reverse=True) + tl.sum(through_f) + kept * d_kept
     tl.store(dg_out + rows * HEADS + head, dg, rows < tokens)

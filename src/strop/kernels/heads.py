@@ -18,6 +18,8 @@ from strop.kernels.learned import partial_sums, summed
 from strop.kernels.norm import norm_plain
 from strop.kernels.room import roomy
 
+_LEARNING_TURNS = 8  # tiles to a program, where it also sums their shares of a norm's gradient
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -79,12 +81,14 @@ def _launch(
     tokens, count, size = heads.shape
     half = power_of_two(size // 2)
     tile = max(1024 // half, 1)
-    programs = blocks(tokens * count, tile)
+    turns = _LEARNING_TURNS if learns else 1
+    programs = blocks(tokens * count, tile * turns)
     shares = partial_sums(heads, programs, size, learns)
     launch(
         _heads, (programs,), joined, gradient, heads, kind.norm, shares, rotation if kind.turned else None,
         tokens, kind.first * size, *(0 if x is None else x.stride(0) for x in (joined, gradient)), eps,
-        COUNT=count, STEP=kind.step, SIZE=size, PAIRS=rotation.shape[1] // 2, ADD=add, TILE=tile, HALF=half,
+        COUNT=count, STEP=kind.step, SIZE=size, PAIRS=rotation.shape[1] // 2, ADD=add,
+        TURNS=turns, TILE=tile, HALF=half,
     )  # fmt: skip
     return summed(shares)
 
@@ -93,51 +97,55 @@ def _launch(
 def _heads(
     joined: Pointer, gradient: Pointer, heads: Pointer, norm: Pointer, d_norm: Pointer, rotation: Pointer, tokens: Int,
     first: Int, joined_stride: Int, gradient_stride: Int, eps: Float, COUNT: tl.constexpr, STEP: tl.constexpr,
-    SIZE: tl.constexpr, PAIRS: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, ADD: tl.constexpr, TURNS: tl.constexpr, TILE: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward: from `joined` to `heads`. Given `gradient`, backward: from the heads' gradient to that."""
-    index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    row, own = (index // COUNT).to(tl.int64), heads + index.to(tl.int64) * SIZE
-    in_joined = first + index % COUNT * (STEP * SIZE)
     # A head as pairs: those that turn, then the rest paired up to no effect.
     pair = tl.arange(0, HALF)[None, :]
     one, two = tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(pair < PAIRS, pair + PAIRS, pair + SIZE // 2)
-    inside = (row < tokens) & (pair < SIZE // 2)
+    share1, share2 = tl.zeros([TILE, HALF], tl.float32), tl.zeros([TILE, HALF], tl.float32)
+    for turn in range(TURNS):
+        index = (tl.program_id(0) * TURNS + turn) * TILE + tl.arange(0, TILE)[:, None]
+        row, own = (index // COUNT).to(tl.int64), heads + index.to(tl.int64) * SIZE
+        in_joined, inside = first + index % COUNT * (STEP * SIZE), (row < tokens) & (pair < SIZE // 2)
 
-    if joined is not None:
-        x1 = tl.load(joined + row * joined_stride + in_joined + one, inside, 0.0).to(tl.float32)
-        x2 = tl.load(joined + row * joined_stride + in_joined + two, inside, 0.0).to(tl.float32)
-    if gradient is not None:
-        g1, g2 = tl.load(own + one, inside, 0.0).to(tl.float32), tl.load(own + two, inside, 0.0).to(tl.float32)
-    if rotation is not None:
-        cos = tl.load(rotation + row * (2 * PAIRS) + pair, inside & (pair < PAIRS), 1.0)
-        sin = tl.load(rotation + row * (2 * PAIRS) + PAIRS + pair, inside & (pair < PAIRS), 0.0)
-    if norm is not None:
-        w1 = tl.load(norm + index * 0 + one, inside, 0.0).to(tl.float32)
-        w2 = tl.load(norm + index * 0 + two, inside, 0.0).to(tl.float32)
-        inverse = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
-        x1, x2 = x1 * inverse, x2 * inverse
+        if joined is not None:
+            x1 = tl.load(joined + row * joined_stride + in_joined + one, inside, 0.0).to(tl.float32)
+            x2 = tl.load(joined + row * joined_stride + in_joined + two, inside, 0.0).to(tl.float32)
+        if gradient is not None:
+            g1, g2 = tl.load(own + one, inside, 0.0).to(tl.float32), tl.load(own + two, inside, 0.0).to(tl.float32)
+        if rotation is not None:
+            cos = tl.load(rotation + row * (2 * PAIRS) + pair, inside & (pair < PAIRS), 1.0)
+            sin = tl.load(rotation + row * (2 * PAIRS) + PAIRS + pair, inside & (pair < PAIRS), 0.0)
+        if norm is not None:
+            w1 = tl.load(norm + index * 0 + one, inside, 0.0).to(tl.float32)
+            w2 = tl.load(norm + index * 0 + two, inside, 0.0).to(tl.float32)
+            inverse = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
+            x1, x2 = x1 * inverse, x2 * inverse
 
-    if gradient is None:
-        if norm is not None:
-            x1, x2 = x1 * w1, x2 * w2
-        if rotation is not None:
-            x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
-        tl.store(own + one, x1, inside)
-        tl.store(own + two, x2, inside)
-    else:
-        if rotation is not None:
-            g1, g2 = g1 * cos + g2 * sin, g2 * cos - g1 * sin
-        if d_norm is not None:
-            share = d_norm + tl.program_id(0).to(tl.int64) * SIZE
-            tl.store(share + one, tl.sum(g1 * x1, 0, keep_dims=True), pair < SIZE // 2)
-            tl.store(share + two, tl.sum(g2 * x2, 0, keep_dims=True), pair < SIZE // 2)
-        if norm is not None:
-            g1, g2 = g1 * w1, g2 * w2
-            along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
-            g1, g2 = (g1 - x1 * along) * inverse, (g2 - x2 * along) * inverse
-        out = gradient + row * gradient_stride + in_joined
-        if ADD:
-            g1, g2 = g1 + tl.load(out + one, inside), g2 + tl.load(out + two, inside)
-        tl.store(out + one, g1, inside)
-        tl.store(out + two, g2, inside)
+        if gradient is None:
+            if norm is not None:
+                x1, x2 = x1 * w1, x2 * w2
+            if rotation is not None:
+                x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
+            tl.store(own + one, x1, inside)
+            tl.store(own + two, x2, inside)
+        else:
+            if rotation is not None:
+                g1, g2 = g1 * cos + g2 * sin, g2 * cos - g1 * sin
+            if d_norm is not None:
+                share1, share2 = share1 + g1 * x1, share2 + g2 * x2
+            if norm is not None:
+                g1, g2 = g1 * w1, g2 * w2
+                along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
+                g1, g2 = (g1 - x1 * along) * inverse, (g2 - x2 * along) * inverse
+            out = gradient + row * gradient_stride + in_joined
+            if ADD:
+                g1, g2 = g1 + tl.load(out + one, inside), g2 + tl.load(out + two, inside)
+            tl.store(out + one, g1, inside)
+            tl.store(out + two, g2, inside)
+    if d_norm is not None:
+        share = d_norm + tl.program_id(0).to(tl.int64) * SIZE
+        tl.store(share + one, tl.sum(share1, 0, keep_dims=True), pair < SIZE // 2)
+        tl.store(share + two, tl.sum(share2, 0, keep_dims=True), pair < SIZE // 2)

@@ -1,5 +1,7 @@
 """Which form of each operation runs, and how Triton kernels are launched and compiled."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -106,5 +108,17 @@ def hopper() -> bool:
 
 
 @cache
+def has_dot() -> bool:
+    """Whether Triton's products use the card's tensor cores."""
+    return triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch >= 80
+
+
+@cache
 def has_fp8() -> bool:
     return triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch >= 89
+
+
+@kernel
+def from_the_end() -> Int:
+    """The program's number, counted down. What a product wrote last is still in the cache, and so is read first."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)

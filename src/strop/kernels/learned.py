@@ -38,11 +38,12 @@ class Learned:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """fp32 total += a b."""
+    """fp32 total += a b, for matrices or batches of them."""
+    add: Any = torch.addmm if total.ndim == 2 else torch.baddbmm
     if a.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        add(total, a, b, out_dtype=total.dtype, out=total)
     else:
-        total.addmm_(a.float(), b.float())
+        add(total, a.float(), b.float(), out=total)
 
 
 def partial_sums(like: Tensor, programs: int, size: int, wanted: bool) -> Tensor | None:

@@ -15,6 +15,7 @@ come from x and dy in 16 bits.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from strop.kernels.dropout import drop
 from strop.kernels.eightbit import EightBit
 from strop.kernels.frozen import Dense, Frozen
 from strop.kernels.launch import blocks, tuned
+from strop.kernels.masked import add_back, down, draws_inside
 from strop.kernels.narrow import forget, narrow, put_beside
 from strop.kernels.room import ROOM, claim
 
@@ -71,7 +73,7 @@ class _Plain(torch.autograd.Function):
         if adapter:
             du = _learn(adapter, dy, *ctx.saved_tensors)
             if dx is not None:
-                _add_back(dx, du, adapter)
+                add_back(dx, du, adapter.a.to(dx.dtype), adapter.dropout)
         return dx, None, None, None, None, None
 
 
@@ -98,19 +100,26 @@ class _Narrow(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight, adapter, dx = ctx.weight, ctx.adapter, None
         if adapter:
-            du = (_learn_in_one_read if weight.spare and tuned() else _learn)(adapter, dy, *ctx.saved_tensors)
+            x, u = ctx.saved_tensors
+            if weight.spare and tuned():
+                b = torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=x.dtype))
+                du = _learn_in_one_read(
+                    adapter, dy, x, u, (b[rows] for *_, rows in adapter.parts()), torch.empty_like(u)
+                )
+            else:
+                du = _learn(adapter, dy, x, u)
         if ctx.needs_input_grad[0]:
             rows, folded = narrow(dy), adapter if weight.spare and not adapter.dropout else None
             if folded:
                 put_beside(rows, du)
             dx = eightbit.product(rows, eightbit.backward_frame(weight, folded), weight)
             if adapter and not folded:
-                _add_back(dx, du, adapter)
+                add_back(dx, du, adapter.a.to(dx.dtype), adapter.dropout)
         return dx, None, None, None, None, None
 
 
 def _down(x: Tensor, adapter: Adapter) -> Tensor:
-    return _dropped(x, adapter) @ adapter.a.to(x.dtype).T
+    return down(x, adapter.a.to(x.dtype), adapter.dropout)
 
 
 def _add_up(y: Tensor, u: Tensor, adapter: Adapter) -> None:
@@ -119,33 +128,27 @@ def _add_up(y: Tensor, u: Tensor, adapter: Adapter) -> None:
         y[:, outputs].addmm_(u[:, ranks], b[rows].T, alpha=adapter.scale)
 
 
-def _add_back(dx: Tensor, du: Tensor, adapter: Adapter) -> None:
-    a = adapter.a.to(dx.dtype)
-    drop(du @ a, adapter.dropout, onto=dx) if adapter.dropout else dx.addmm_(du, a)
-
-
 def _learn(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
     """Add to the adapter's gradients, and give du."""
     b, du = (adapter.b * adapter.scale).to(x.dtype), torch.empty_like(u)
     for outputs, ranks, rows in adapter.parts():
         torch.mm(dy[:, outputs], b[rows], out=du[:, ranks])
         adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
-    adapter.a.grad.add_(du.T @ _dropped(x, adapter))
+    if draws_inside(adapter.dropout):
+        accumulate(adapter.a.grad.T, x, du, dropout=adapter.dropout)
+    else:
+        adapter.a.grad.add_(du.T @ drop(x, adapter.dropout))
     return du
 
 
-def _learn_in_one_read(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
-    dy = dy if dy.stride(1) == 1 else dy.contiguous()
-    b = torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=x.dtype))
+def _learn_in_one_read(adapter: Any, dy: Tensor, x: Tensor, u: Tensor, factors: Iterable[Tensor], du: Tensor) -> Tensor:
+    """Likewise, into `du`. `factors` are each projection's sB."""
+    dy = dy if dy.stride(1) == 1 else dy.contiguous()  # as after a transpose; the kernels take only rows apart
     sums = torch.zeros_like(u, dtype=torch.float32)
-    for outputs, ranks, rows in adapter.parts():
-        accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, (b[rows], sums[:, ranks]))
-    accumulate(adapter.a.grad.T, _dropped(x, adapter), du := sums.to(x.dtype), 1.0)
+    for (outputs, ranks, rows), factor in zip(adapter.parts(), factors, strict=True):
+        accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, (factor, sums[:, ranks]))
+    accumulate(adapter.a.grad.T, x, du.copy_(sums)[:, : len(adapter.a)], dropout=adapter.dropout)
     return du
-
-
-def _dropped(x: Tensor, adapter: Adapter) -> Tensor:
-    return drop(x, adapter.dropout) if adapter.dropout else x
 
 
 class _Folded(torch.autograd.Function):
@@ -154,7 +157,7 @@ class _Folded(torch.autograd.Function):
         frame, margin = weight.framed(), weight.margin
         place(adapter, frame, margin)
         whole, u = _beside(x, margin)
-        torch.mm(_dropped(x, adapter), frame[-margin:, :-margin].T, out=u)
+        down(x, frame[-margin:, :-margin], adapter.dropout, out=u)
         ctx.weight, ctx.adapter = weight, adapter
         ctx.save_for_backward(x, u)
         return _joint_product(whole, x, u, frame[:-margin], bias)
@@ -162,21 +165,17 @@ class _Folded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, u), adapter = ctx.saved_tensors, ctx.adapter
-        dy = dy if dy.stride(1) == 1 else dy.contiguous()  # as after a transpose; the kernels take only rows apart
         frame, margin = ctx.weight.framed(), ctx.weight.margin
         if not isinstance(ctx.weight, Dense):  # whose frame still holds the adapter
             place(adapter, frame, margin)
-        sums = torch.zeros_like(u, dtype=torch.float32)
-        for outputs, ranks, rows in adapter.parts():
-            through = frame[outputs, -margin:][:, ranks], sums[:, ranks]
-            accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, through)
         whole, du = _beside(dy, margin)
-        du.copy_(sums)
-        accumulate(adapter.a.grad.T, _dropped(x, adapter), du[:, : len(adapter.a)], 1.0)
+        factors = (frame[outputs, -margin:][:, ranks] for outputs, ranks, _ in adapter.parts())
+        _learn_in_one_read(adapter, dy, x, u, factors, du)
         if not ctx.needs_input_grad[0]:
             dx = None
         elif adapter.dropout:  # whose mask is on the adapter's share alone
-            dx = drop(du @ frame[-margin:, :-margin], adapter.dropout, onto=dy @ frame[:-margin, :-margin])
+            ranks, inputs = len(adapter.a), frame[:, :-margin]
+            dx = add_back(dy @ inputs[:-margin], du[:, :ranks], inputs[-margin:][:ranks], adapter.dropout)
         else:
             dx = _joint_product(whole, dy, du, frame[:, :-margin].T, None)
         return dx, None, None, None, None

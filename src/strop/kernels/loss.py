@@ -5,6 +5,9 @@
 
 Most models have no bias, scale or cap. The gradient is worked out with the loss and takes the place of its input,
 so no logits outlive their slice.
+
+The Triton form reads a row once. It leaves exp(logits - level) in their place, for a level that it raises only if a
+value would grow too large, and the division by their sum waits until after the product. fp16 has no range for that.
 """
 
 from __future__ import annotations
@@ -14,8 +17,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strop.kernels.launch import Float, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
+from strop.kernels.launch import Float, Int, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
 from strop.kernels.learned import add_product
+
+_BLOCK, _A_WARP = 8192, 1024
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,19 @@ def head_loss(hidden: Tensor, head: Head, targets: Tensor, factor: float | None,
         logits = torch.mm(h, head.weight.T, out=buffer[: len(h)])
         if head.bias is not None:
             logits += head.bias
-        (_score if tuned() else _score_plain)(logits, head, wanted, out, (factor or 0.0) * head.scale)
+        owed = (_score if tuned() else _score_plain)(logits, head, wanted, out, (factor or 0.0) * head.scale)
         if factor is None:
             continue
         if head.gradient is not None:
-            add_product(head.gradient, logits.T, h)
+            add_product(head.gradient, logits.T, h.mul_(owed))
         if head.bias_gradient is not None:
-            head.bias_gradient.add_(logits.sum(0, dtype=torch.float32))
-        torch.mm(logits, head.weight, out=h)
+            head.bias_gradient.add_((logits * owed).sum(0))
+        torch.mm(logits, head.weight, out=h).mul_(owed)
     return scores.sum(0)
 
 
-def _score_plain(logits: Tensor, head: Head, targets: Tensor, scores: Tensor, factor: float) -> None:
+def _score_plain(logits: Tensor, head: Head, targets: Tensor, scores: Tensor, factor: float) -> Tensor:
+    """Fill `scores`, and overwrite the logits with their gradient but for a factor on each row, which it gives."""
     at_target = torch.arange(len(logits), device=logits.device), targets
     bent = torch.tanh(logits.float() * (head.scale / head.cap)) if head.cap else None
     x = bent * head.cap if bent is not None and head.cap else logits if head.scale == 1 else logits.float() * head.scale
@@ -61,14 +67,17 @@ def _score_plain(logits: Tensor, head: Head, targets: Tensor, scores: Tensor, fa
     p = log_p.exp_()
     p[at_target] -= 1
     torch.mul(p if bent is None else p * (1 - bent.square()), factor, out=logits)
+    return scores.new_ones(len(scores), 1)
 
 
-def _score(logits: Tensor, head: Head, targets: Tensor, scores: Tensor, factor: float) -> None:
-    rows, vocabulary = logits.shape
-    block = min(power_of_two(vocabulary), 16384)
-    warps = max(block // 1024, 1)
-    constants = {"SCALE": head.scale, "CAP": head.cap, "VOCABULARY": vocabulary, "BLOCK": block}
-    launch(_softmax, (rows,), logits, targets, scores, factor, **constants, num_warps=warps)
+def _score(logits: Tensor, head: Head, targets: Tensor, scores: Tensor, factor: float) -> Tensor:
+    (rows, vocabulary), owed = logits.shape, scores.new_empty(len(scores), 1)
+    block = min(power_of_two(vocabulary), _BLOCK)
+    launch(
+        _softmax, (rows,), logits, targets, scores, owed, factor, SCALE=head.scale, CAP=head.cap,
+        NARROW=logits.dtype == torch.float16, VOCABULARY=vocabulary, BLOCK=block, num_warps=max(block // _A_WARP, 1),
+    )  # fmt: skip
+    return owed
 
 
 @kernel
@@ -78,30 +87,46 @@ def _bent(raw: Tile, SCALE: tl.constexpr, CAP: tl.constexpr) -> Tile:
 
 
 @kernel
+def _slope(x: Tile, CAP: tl.constexpr) -> Tile:
+    return 1.0 if CAP is None else 1 - x * x * (1 / (CAP * CAP))
+
+
+@kernel
+def _multiply(values: Pointer, count: Int, factor: Tile, BLOCK: tl.constexpr) -> None:
+    tl.debug_barrier()
+    for start in range(0, count, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        tl.store(values + columns, tl.load(values + columns, columns < count).to(tl.float32) * factor, columns < count)
+
+
+@kernel
 def _softmax(
-    logits: Pointer, targets: Pointer, scores: Pointer, factor: Float,
-    SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    logits: Pointer, targets: Pointer, scores: Pointer, owed_out: Pointer, factor: Float,
+    SCALE: tl.constexpr, CAP: tl.constexpr, NARROW: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     target = tl.load(targets + row).to(tl.int32)
     of_target = _bent(tl.load(logits + target), SCALE, CAP)
-    top, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
+    tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
+    level, top, totals = of_target, of_target, tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = _bent(tl.load(logits + columns, columns < VOCABULARY, 0.0), SCALE, CAP)
-        x = tl.where(columns < VOCABULARY, x, float("-inf"))
-        higher = tl.maximum(top, tl.max(x))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher))
-        top = higher
-    log_total = top + tl.log(total)
-    tl.store(scores + 2 * row, log_total - of_target)
+        top = tl.maximum(top, tl.max(tl.where(columns < VOCABULARY, x, float("-inf"))))
+        if top > level + (8 if NARROW else 30):
+            _multiply(logits, start, tl.exp(level - top), BLOCK)
+            level, totals = top, totals * tl.exp(level - top)
+        e = tl.where(columns < VOCABULARY, tl.exp(x - level), 0.0)
+        totals += e
+        tl.store(logits + columns, e * _slope(x, CAP), columns < VOCABULARY)
+    total = tl.sum(totals)
+    tl.store(scores + 2 * row, level - of_target + tl.log(total))
     tl.store(scores + 2 * row + 1, (of_target >= top).to(tl.float32))
-    tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-    # From the end, which is the part still in the cache.
-    for index in range(tl.cdiv(VOCABULARY, BLOCK)):
-        columns = (tl.cdiv(VOCABULARY, BLOCK) - 1 - index) * BLOCK + tl.arange(0, BLOCK)
-        x = _bent(tl.load(logits + columns, columns < VOCABULARY, 0.0), SCALE, CAP)
-        p = tl.exp(x - log_total)
-        slope = factor if CAP is None else factor - x * x * (factor / (CAP * CAP))
-        tl.store(logits + columns, tl.where(columns == target, p - 1, p) * slope, columns < VOCABULARY)
+    owed, at_target = factor / total, (tl.exp(of_target - level) - total) * _slope(of_target, CAP)
+    if NARROW:
+        _multiply(logits, VOCABULARY, owed, BLOCK)
+        at_target *= owed
+    tl.debug_barrier()
+    tl.store(logits + target, at_target)
+    tl.store(owed_out + row, 1.0 if NARROW else owed)

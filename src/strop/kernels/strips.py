@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, kernel, launch, tl
+from strop.kernels.learned import add_product
 
 MOST_SCORES = 2**25
 _TALLEST, _ALIGNED, _BLOCK = 512, 64, 1024
@@ -53,8 +54,8 @@ class _Strips(torch.autograd.Function):
             s, dp = _fp32_product(q[:, rows], k[:, seen].mT), do[:, rows] @ v[:, seen].mT
             p, ds = _weights(s, dp, q.dtype, rows, seen, *ctx.arguments)
             torch.bmm(ds, k[:, seen], out=dq[:, rows])
-            dk[:, seen] += ds.mT @ q[:, rows]
-            dv[:, seen] += p.mT @ do[:, rows]
+            add_product(dk[:, seen], ds.mT, q[:, rows])
+            add_product(dv[:, seen], p.mT, do[:, rows])
         tokens = len(ctx.arguments[0])
         return dq, dk[:, :tokens].to(q.dtype), dv[:, :tokens].to(q.dtype), None, None, None, None
 
@@ -85,21 +86,8 @@ def _weights(
     """p; and given dp, ds in its place."""
     p = torch.empty_like(s, dtype=dtype)
     heads, height, width = s.shape
-    launch(
-        _softmax,
-        (height, heads),
-        s,
-        p,
-        dp,
-        starts,
-        rows.start // group,
-        seen.start,
-        width,
-        window,
-        scale,
-        GROUP=group,
-        BLOCK=_BLOCK,
-    )
+    place = rows.start // group, seen.start
+    launch(_softmax, (height, heads), s, p, dp, starts, *place, width, window, scale, GROUP=group, BLOCK=_BLOCK)
     return p, dp
 
 

@@ -10,6 +10,7 @@ from strop.kernels.convolution import convolve
 from strop.kernels.delta import delta_rule
 from strop.kernels.gated_norm import gated_norm
 from strop.kernels.heads import Heads, split_heads
+from strop.kernels.room import split_columns
 from strop.models.shape import AttentionShape, DeltaShape
 
 
@@ -59,7 +60,7 @@ class Attention:
         q, *gate, k, v = *own, *borrowed
         out = attend(q, k, v, context.layout, shape.window, shape.scale or shape.size**-0.5)
         if gate:
-            out = out * gate[0].flatten(1).sigmoid()
+            out = gated_norm(out.view_as(q), gate[0].flatten(1), None, self.eps)
         return (out, k, v) if self.lends else (out,)
 
 
@@ -74,7 +75,7 @@ class DeltaNet:
 
     def __call__(self, joined: Tensor, context: Context, *_: Tensor) -> tuple[Tensor, ...]:
         shape, layout = self.shape, context.layout
-        qkv, z, scalars = joined.split([shape.channels, shape.heads * shape.size, 2 * shape.heads], dim=1)
+        qkv, z, scalars = split_columns(joined, [shape.channels, shape.heads * shape.size, 2 * shape.heads])
         b, a = scalars.float().chunk(2, dim=1)
         g = -self.rate * torch.nn.functional.softplus(a + self.step_bias)
         qkv = convolve(qkv, self.taps, layout, shape.size, 2 * shape.key_heads)
