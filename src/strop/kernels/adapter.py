@@ -82,7 +82,7 @@ def accumulate(
     (tokens, width), rank = wide.shape, narrow.shape[1]
     factor, sums = through or (None, None)
     ranks = min(max(power_of_two(rank), 16), 128)
-    columns, step, warps, stages, programs = _tiles(ranks, through is not None)
+    columns, step, warps, stages, programs = _tiles(ranks, through is not None, dropout is not None)
     across, along = blocks(width, columns), blocks(rank, ranks)
     # Enough shares of the tokens to fill the card, and no more: each ends by adding its whole tile to `gradient`.
     shares = min(max(programs // (across * along), 1), blocks(tokens, 2 * step))
@@ -94,10 +94,12 @@ def accumulate(
     )  # fmt: skip
 
 
-def _tiles(ranks: int, both: bool) -> tuple[int, int, int, int, int]:
+def _tiles(ranks: int, both: bool, dropping: bool) -> tuple[int, int, int, int, int]:
     """Columns and tokens to a tile, warps, stages, and programs wanted."""
     if not hopper():
         return 128, 32, 4, 3, 256
+    if dropping:
+        return 128, 32, 4, 4, 396
     return (256, 64, 8, 3, 132) if both and ranks <= 32 else (128, 64, 4, 4, 132)
 
 

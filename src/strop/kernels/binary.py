@@ -25,15 +25,15 @@ from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, hopper, kern
 # Of all BitLM's kernels. None changes a result beyond rounding.
 TILES: dict[str, tuple[int, ...]] = {
     # A program's tokens and outputs, the inputs it takes at a time, warps and stages.
-    "product on Hopper": (128, 256, 128, 8, 4),
+    "product on Hopper": (128, 128, 128, 4, 3),
     "product": (128, 128, 64, 4, 4),
     "gate": (32, 128, 4),  # tokens, columns and warps
     "norm": (8, 8),  # tiles to a program, so that few meet at the thresholds' sums; and warps
     # For pointer_tiles.py: the tokens visited at a time, warps and stages. The noise's two logarithms outweigh the
     # products, so tiles are small and several programs share a multiprocessor.
     "choose": (64, 4, 2),
-    "queries": (32, 4, 2),
-    "keys": (32, 4, 2),
+    "queries": (64, 4, 2),
+    "keys": (64, 4, 2),
 }
 
 

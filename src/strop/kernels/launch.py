@@ -116,9 +116,3 @@ def has_dot() -> bool:
 @cache
 def has_fp8() -> bool:
     return triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch >= 89
-
-
-@kernel
-def from_the_end() -> Int:
-    """The program's number, counted down. What a product wrote last is still in the cache, and so is read first."""
-    return tl.num_programs(0) - 1 - tl.program_id(0)

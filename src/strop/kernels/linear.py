@@ -9,6 +9,9 @@ adapter in the weight's margin, and u and du in the room beside x and dy, so tha
     M = | W  sB |          y = [x u] M[:outputs]^T          dx = [dy du] M[:, :inputs]
         | A     |
 
+Where the adapter is too large to fold, its share is written first, and the big product adds to it. That product is
+bound by arithmetic, so the read costs it little.
+
 Weights in FP8 are folded likewise, so the adapter's share of the big products is rounded as theirs is. Its gradients
 come from x and dy in 16 bits.
 """
@@ -28,7 +31,7 @@ from strop.kernels.dropout import drop
 from strop.kernels.eightbit import EightBit
 from strop.kernels.frozen import Dense, Frozen
 from strop.kernels.launch import blocks, tuned
-from strop.kernels.masked import add_back, down, draws_inside
+from strop.kernels.masked import back, down, draws_inside
 from strop.kernels.narrow import forget, narrow, put_beside
 from strop.kernels.room import ROOM, claim
 
@@ -59,21 +62,22 @@ class _Plain(torch.autograd.Function):
         ctx: Any, x: Tensor, _: Any, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool
     ) -> Tensor:
         ctx.weight, ctx.adapter = weight, adapter
-        y = product(x, matrix(weight), bias) if read else x.new_empty(len(x), weight.outputs)
         if adapter:
             ctx.save_for_backward(x, u := _down(x, adapter))
-            if read:
-                _add_up(y, u, adapter)
-        return y
+        if not read:
+            return x.new_empty(len(x), weight.outputs)
+        if not adapter:
+            return product(x, matrix(weight), bias)
+        y = _up(u, adapter, weight.outputs)
+        return (y if bias is None else y.add_(bias)).addmm_(x, matrix(weight).T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        adapter = ctx.adapter
-        dx = dy @ matrix(ctx.weight) if ctx.needs_input_grad[0] else None
+        adapter, dx = ctx.adapter, None
         if adapter:
             du = _learn(adapter, dy, *ctx.saved_tensors)
-            if dx is not None:
-                add_back(dx, du, adapter.a.to(dx.dtype), adapter.dropout)
+        if ctx.needs_input_grad[0]:
+            dx = _back(du, adapter).addmm_(dy, matrix(ctx.weight)) if adapter else dy @ matrix(ctx.weight)
         return dx, None, None, None, None, None
 
 
@@ -93,7 +97,7 @@ class _Narrow(torch.autograd.Function):
             put_beside(rows, u)
         y = eightbit.product(rows, eightbit.forward_frame(weight, folded), weight, bias)
         if adapter and not folded:
-            _add_up(y, u, adapter)
+            y += _up(u, adapter, weight.outputs)
         return y
 
     @staticmethod
@@ -102,7 +106,7 @@ class _Narrow(torch.autograd.Function):
         if adapter:
             x, u = ctx.saved_tensors
             if weight.spare and tuned():
-                b = torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=x.dtype))
+                b = _scaled_b(adapter, x.dtype)
                 du = _learn_in_one_read(
                     adapter, dy, x, u, (b[rows] for *_, rows in adapter.parts()), torch.empty_like(u)
                 )
@@ -114,7 +118,7 @@ class _Narrow(torch.autograd.Function):
                 put_beside(rows, du)
             dx = eightbit.product(rows, eightbit.backward_frame(weight, folded), weight)
             if adapter and not folded:
-                add_back(dx, du, adapter.a.to(dx.dtype), adapter.dropout)
+                dx += _back(du, adapter)
         return dx, None, None, None, None, None
 
 
@@ -122,15 +126,26 @@ def _down(x: Tensor, adapter: Adapter) -> Tensor:
     return down(x, adapter.a.to(x.dtype), adapter.dropout)
 
 
-def _add_up(y: Tensor, u: Tensor, adapter: Adapter) -> None:
-    b = adapter.b.to(y.dtype)
+def _back(du: Tensor, adapter: Adapter) -> Tensor:
+    return back(du, adapter.a.to(du.dtype), adapter.dropout)
+
+
+def _up(u: Tensor, adapter: Adapter, width: int) -> Tensor:
+    """The adapter's share of y."""
+    b = _scaled_b(adapter, u.dtype)
+    y = (u.new_empty if len(b) == width else u.new_zeros)(len(u), width)
     for outputs, ranks, rows in adapter.parts():
-        y[:, outputs].addmm_(u[:, ranks], b[rows].T, alpha=adapter.scale)
+        torch.mm(u[:, ranks], b[rows].T, out=y[:, outputs])
+    return y
+
+
+def _scaled_b(adapter: Adapter, dtype: torch.dtype) -> Tensor:
+    return torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=dtype))
 
 
 def _learn(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
     """Add to the adapter's gradients, and give du."""
-    b, du = (adapter.b * adapter.scale).to(x.dtype), torch.empty_like(u)
+    b, du = _scaled_b(adapter, x.dtype), torch.empty_like(u)
     for outputs, ranks, rows in adapter.parts():
         torch.mm(dy[:, outputs], b[rows], out=du[:, ranks])
         adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
@@ -175,7 +190,7 @@ class _Folded(torch.autograd.Function):
             dx = None
         elif adapter.dropout:  # whose mask is on the adapter's share alone
             ranks, inputs = len(adapter.a), frame[:, :-margin]
-            dx = add_back(dy @ inputs[:-margin], du[:, :ranks], inputs[-margin:][:ranks], adapter.dropout)
+            dx = back(du[:, :ranks], inputs[-margin:][:ranks], adapter.dropout).addmm_(dy, inputs[:-margin])
         else:
             dx = _joint_product(whole, dy, du, frame[:, :-margin].T, None)
         return dx, None, None, None, None
@@ -194,4 +209,4 @@ def _joint_product(whole: Tensor | None, x: Tensor, u: Tensor, weight: Tensor, b
     """[x u] weight^T."""
     if whole is not None:
         return product(whole, weight, bias)
-    return product(x, weight[:, : x.shape[1]], bias).addmm_(u, weight[:, x.shape[1] :].T)
+    return product(u, weight[:, x.shape[1] :], bias).addmm_(x, weight[:, : x.shape[1]].T)

@@ -20,7 +20,7 @@ from torch import Tensor
 from strop.kernels.launch import Float, Int, Pointer, Tile, kernel, launch, power_of_two, tl, tuned
 from strop.kernels.learned import add_product
 
-_BLOCK, _A_WARP = 8192, 1024
+_BLOCK, _A_WARP = 4096, 512
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _launches(job: Job, model: Architecture, rates: Rates) -> int:
     for joined in model.all_linears():
         count += 2 + (job.method == "full") + 2 * len(joined.outputs) * _expands(job, rates)
         if adapted := len(chosen & joined.outputs.keys()):
-            count += 7 + adapted + 4 * bool(job.dropout)
+            count += 7 + adapted + bool(job.dropout)
     return count
 
 
@@ -98,5 +98,5 @@ def _values_moved(job: Job, model: Architecture) -> int:
     for joined in model.all_linears():
         if adapted := [outputs for name, outputs in joined.outputs.items() if name in chosen]:
             folded = margin_for(job.rank * len(adapted)) > 0
-            values += (2 + 8 * bool(job.dropout)) * joined.inputs + (1 if folded else 4) * sum(adapted)
+            values += (2 if folded and not job.dropout else 4) * joined.inputs + (1 if folded else 4) * sum(adapted)
     return values
