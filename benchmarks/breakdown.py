@@ -48,7 +48,7 @@ KINDS = ("products", "adapters", "attention", "loss", "element-wise", "optimiser
 FILES = {
     "loss": ("loss",),
     "attention": ("attention", "flash", "strips", "delta", "delta_chunks", "pointer"),
-    "adapters": ("adapter", "dropout"),
+    "adapters": ("adapter", "dropout", "masked"),
     "products": ("frozen", "fourbit", "learned"),
     "optimiser": ("adamw", "parameters"),
 }

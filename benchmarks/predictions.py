@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from script import main
-from warm import warm_arms
+from warm import fill_caches
 
 import strop
 from strop.job import Job, Plan, UserError
@@ -107,7 +107,7 @@ def predictions(asked: Asked, jobs: Mapping[str, Sequence[str]] = JOBS) -> None:
         say(f"{len(left)} of {len(every)} jobs to measure")
         if not (left and asked.measure):
             return
-        warm_arms([arm for arm, _ in left])
+        fill_caches([arm for arm, _ in left])
         models = groundwork.models([arm for arm, _ in left])
         tasks = [
             partial(time_arm, arm, model.checkpoint, timing(arm, row["predicted"]["tokens_per_second"]))

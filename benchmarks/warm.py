@@ -1,55 +1,72 @@
-"""Fill the compile caches for the rows of a benchmark, side by side, so that none holds the card while it compiles.
+"""`strop bench`, with the peers compiled side by side beforehand, so that none holds the card while it compiles.
 
-    python benchmarks/warm.py MODEL [DATA] --config RECIPE --engine unsloth liger:compile=on
+    python benchmarks/warm.py MODEL [DATA] --config RECIPE --out FILE
 
-It takes the options of `strop bench`, and times nothing. Run it while nothing else is being timed. A peer runs its
-real passes, so that it compiles the very same code, but keeps no activations and one layer's weights: a dozen fit.
+A peer's process first runs its real passes, so that it compiles the very same code, but keeps no activations and one
+layer's weights: a dozen fit the card. When none is at that any more, each loads its model anew and is timed alone.
 """
 
 import gc
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from script import main
 from torch import Tensor
 
+from strop.cli.bench import COMMAND, Destination
 from strop.job import Job, Plan
+from strop.kernels.launch import triton
 from strop.models.checkpoint import Checkpoint
+from strop.training.card import this_card
 from strop.training.learner import Learner
-from strop.training.progress import say
-from strop.workflows.benchmark import groundwork
-from strop.workflows.benchmark.arms import Arm, Sweep, arms
+from strop.workflows.bench import time_arms
+from strop.workflows.benchmark import groundwork, processes, shapes
+from strop.workflows.benchmark.arms import BITLM_ENGINES, Arm, Sweep, Timing, arms
 from strop.workflows.benchmark.peer_models import import_peer
 from strop.workflows.benchmark.peers import Peer
-from strop.workflows.benchmark.processes import at_most, run_all
-from strop.workflows.benchmark.timing import first_steps
+from strop.workflows.benchmark.timing import first_steps, loaded, time_arm
 
-LOADING_AT_ONCE, LARGE_BYTES = 4, 2**22
-
-
-def warm_strop(rows: Sequence[Arm], checkpoint: Checkpoint, wait: Callable[[], None]) -> dict[str, Any]:
-    for arm in rows:
-        Learner(arm.job, arm.plan, checkpoint, 64).warm_up()
-        gc.collect()
-        torch.cuda.empty_cache()
-    return {}
+ROWS_AT_ONCE, LOADING_AT_ONCE, LARGE_BYTES = 32, 4, 2**22
 
 
-def warm_peer(arm: Arm, checkpoint: Checkpoint, wait: Callable[[], None]) -> dict[str, Any]:
-    import_peer(arm, checkpoint)
-    with at_most(LOADING_AT_ONCE, "loading"):
-        peer = Peer(arm, checkpoint)
+def warm_then_time(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callable[[], None]) -> dict[str, Any]:
+    if arm.engine == "strop":
+        return time_arm(arm, checkpoint, timing, take_card)
+    with processes.card_shared():
+        seconds = rehearse(arm, checkpoint)
+        gc.unfreeze()
+        release()
+    return time_arm(arm, checkpoint, timing, take_card) | {"compile_seconds": seconds}
+
+
+def rehearse(arm: Arm, checkpoint: Checkpoint) -> float:
+    """The seconds that its passes took."""
+    if arm.engine not in BITLM_ENGINES:
+        import_peer(arm, checkpoint)
+        with processes.at_most(1, "writing"):
+            if shapes.described(checkpoint)["random_weights"]:
+                shapes.fill(checkpoint, this_card().device)
+    with processes.at_most(LOADING_AT_ONCE, "loading"):
+        peer = loaded(arm, checkpoint, [])
+        assert isinstance(peer, Peer)
         hollow(peer.model)
-    with torch.autograd.graph.saved_tensors_hooks(forget, make_up):
+    start = time.monotonic()
+    with torch.autograd.graph.saved_tensors_hooks(forget, make_up), candidates_side_by_side():
         for documents in first_steps(arm.job, peer.architecture.vocabulary, 1 + (arm.job.data != ())):
             peer.loss(documents, learn=True)
-            peer.model.zero_grad()
-    return {}
+    return time.monotonic() - start
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def hollow(model: Any) -> None:
@@ -60,8 +77,7 @@ def hollow(model: Any) -> None:
             weight.data = weight.data[:1].clone().expand_as(weight)
         elif not weight.requires_grad:
             weight.data = first.setdefault((re.sub(r"\d+", "", name), weight.shape, weight.dtype), weight.data)
-    gc.collect()
-    torch.cuda.empty_cache()
+    release()
 
 
 def forget(x: Tensor) -> Any:
@@ -74,30 +90,47 @@ def make_up(kept: Any) -> Tensor:
     return kept if isinstance(kept, Tensor) else kept().zero_()
 
 
-def warm_arms(every: Sequence[Arm]) -> None:
-    """A row that fails here is left to compile in its own time."""
-    models, start = groundwork.models(every), time.monotonic()
-    list(run_all(groundwork.random_weights(models), [], None))
-    tasks, ours = {}, {}
-    for arm, model in zip(every, models, strict=True):
-        if arm.engine == "strop":  # whose rows take seconds, and so share a process for each model
-            ours.setdefault(model.checkpoint.name, []).append(arm)
-            tasks[f"strop on {arm.described()['job']['model']}"] = partial(
-                warm_strop, ours[model.checkpoint.name], model.checkpoint
-            )
-        else:
-            tasks[arm.label] = partial(warm_peer, arm, model.checkpoint)
-    with closing(run_all(None, list(tasks.values()), None)) as results:
-        for index, result in results:
-            news = f"{result['error']}\n{result.get('log', '')[-1500:]}" if result["error"] else "warm"
-            say(f"{list(tasks)[index]}, after {time.monotonic() - start:.0f} s: {news}")
+@contextmanager
+def candidates_side_by_side() -> Iterator[None]:
+    """Triton's autotuner compiles its candidates one by one, which takes minutes for flash-linear-attention."""
+    time_one = triton.runtime.Autotuner._bench
+
+    def compile_all_first(tuner: Any, *arguments: Any, config: Any, **options: Any) -> Any:
+        if config is tuner.configs[0]:
+            with ThreadPoolExecutor(8) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+                for each in tuner.configs:
+                    with suppress(Exception):  # which the tuner meets again
+                        tuner.fn.run(*arguments, **options | each.all_kwargs() | {"warmup": True})
+        return time_one(tuner, *arguments, config=config, **options)
+
+    with mock.patch.object(triton.runtime.Autotuner, "_bench", compile_all_first):
+        yield
 
 
-def warm(sweep: Sweep, job: Job, plan: Plan) -> None:
-    warm_arms(arms(job, plan, sweep))
+def compile_ours(rows: Sequence[Arm], checkpoint: Checkpoint, take_card: Callable[[], None]) -> dict[str, Any]:
+    with processes.card_shared():
+        for arm in rows:
+            Learner(arm.job, arm.plan, checkpoint, 64).warm_up()
+            release()
+    return {}
+
+
+def fill_caches(every: Sequence[Arm]) -> None:
+    """For many rows of strop's own, with a process for each model. One that fails here compiles in its own time."""
+    models, tasks = groundwork.models(every), {}
+    processes.run_one(groundwork.random_weights(models))
+    for model in models:
+        rows = [arm for arm, its in zip(every, models, strict=True) if its.checkpoint.name == model.checkpoint.name]
+        tasks[model.checkpoint.name] = partial(compile_ours, rows, model.checkpoint)
+    list(processes.run_all(None, list(tasks.values()), None))
+
+
+def warm(sweep: Sweep, timing: Timing, where: Destination, job: Job, plan: Plan) -> None:
+    with mock.patch.object(processes, "_AT_ONCE", ROWS_AT_ONCE):  # no import runs beside a timed step here
+        COMMAND.show(time_arms(arms(job, plan, sweep), timing, where.out, warm_then_time))
 
 
 if __name__ == "__main__":
     from warm import warm  # the other processes find its functions under this name
 
-    main(warm, {"rows": Sweep, "job": Job, "plan": Plan})
+    main(warm, COMMAND.settings)

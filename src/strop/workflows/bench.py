@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -13,7 +13,7 @@ from strop.corpus.progress import printable
 from strop.job import Job, Plan, RunError, UserError
 from strop.training.progress import say
 from strop.workflows.benchmark import groundwork, records, tables
-from strop.workflows.benchmark.arms import Sweep, Timing, arms
+from strop.workflows.benchmark.arms import Arm, Sweep, Timing, arms
 from strop.workflows.benchmark.processes import run_all
 from strop.workflows.benchmark.timing import time_arm
 
@@ -41,6 +41,12 @@ def bench(
     """The record of one row for each arm. It is saved to the file `out` whenever a row ends."""
     timing = Timing(timed=timed, untimed=untimed, time_limit=time_limit, tokens=tokens, price=price)
     asked = arms(job, plan, Sweep(engine=engine, sweep=sweep))  # type: ignore[arg-type]
+    return time_arms(asked, timing, out, time_arm)
+
+
+def time_arms(
+    asked: Sequence[Arm], timing: Timing, out: str | os.PathLike[str] | None, time: Callable[..., Row]
+) -> dict[str, Any]:
     path = Path(out).expanduser() if out else None
     if path and path.exists() and not _is_record(path):
         raise UserError(f"{path} exists, and is no record of strop bench. Give --out a new file.")
@@ -50,7 +56,7 @@ def bench(
         records.save(record, path)
 
     rows: dict[int, Row] = {}
-    tasks = [partial(time_arm, arm, model.checkpoint, timing) for arm, model in zip(asked, models, strict=True)]
+    tasks = [partial(time, arm, model.checkpoint, timing) for arm, model in zip(asked, models, strict=True)]
     real = [(arm, model) for arm, model in zip(asked, models, strict=True) if not model.described()["random_weights"]]
     speaking = list(dict.fromkeys((model.checkpoint.name, arm.job.weights) for arm, model in real))
     with closing(run_all(groundwork.survey(models, speaking), tasks, timing.time_limit)) as results:

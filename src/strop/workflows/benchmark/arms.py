@@ -56,6 +56,7 @@ class Tuning(Settings):
     packing: Literal["packed", "masked", "padded"] = option(
         "packed", help="how documents of mixed lengths share a pass"
     )
+    master: Literal["bf16", "fp32"] | None = option(None, help="of fully trained weights (default: bf16)")
 
 
 @dataclass(frozen=True)

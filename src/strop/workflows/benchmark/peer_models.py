@@ -35,6 +35,8 @@ def import_peer(arm: Arm, checkpoint: Checkpoint) -> None:
         raise UserError(f"{arm.engine} needs a CUDA card.")
     if arm.plan.recompute not in (None, 0, "none", "all"):
         raise UserError(f"{arm.engine} recomputes all layers or none. Use --recompute all or none.")
+    if arm.engine == "unsloth" and arm.tuning.master == "fp32":
+        raise UserError("master=fp32 is for hf and liger. Leave it out for unsloth.")
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     os.environ["UNSLOTH_BLOCK_COMPILE"] = str(int(bool(arm.tuning.compile)))
     os.environ["UNSLOTH_SDPA_PACKED_SEGMENTS"] = str(int(arm.tuning.packing != "masked"))
@@ -113,8 +115,8 @@ def with_transformers(arm: Arm, checkpoint: Checkpoint, shape: Architecture, car
     job, dtype = arm.job, DTYPES[arm.job.dtype]
     config = transformers.AutoConfig.from_pretrained(checkpoint.name)
     options: dict[str, Any] = {"device_map": {"": card.device}, "attn_implementation": "sdpa"}
-    # Weights that are trained stay in bf16, the fastest way. fp16's gradients are unscaled in fp32.
-    options["dtype"] = torch.float32 if (job.method, job.dtype) == ("full", "fp16") else dtype
+    wide = arm.tuning.master == "fp32" or job.dtype == "fp16"  # whose gradients are unscaled in fp32
+    options["dtype"] = torch.float32 if job.method == "full" and wide else dtype
     if shape.prefix != "model." and not shape.lacking:
         config = config.text_config
         config.tie_word_embeddings = shape.tied

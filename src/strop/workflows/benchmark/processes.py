@@ -83,6 +83,13 @@ def card_alone() -> Iterator[None]:
 
 
 @contextmanager
+def card_shared() -> Iterator[None]:
+    """For work that is not timed. Meanwhile no task has the card alone."""
+    with _lock(["card"], threading.Event(), fcntl.LOCK_SH):
+        yield
+
+
+@contextmanager
 def at_most(count: int, purpose: str) -> Iterator[None]:
     """No more than `count` processes are inside at once."""
     with _lock([f"{purpose}-{index}" for index in range(count)], threading.Event()):
@@ -90,14 +97,14 @@ def at_most(count: int, purpose: str) -> Iterator[None]:
 
 
 @contextmanager
-def _lock(names: Sequence[str], stop: threading.Event) -> Iterator[None]:
+def _lock(names: Sequence[str], stop: threading.Event, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
     """Hold any one of the locks `names`."""
     folder = cached("locks", [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")], lambda folder: None)
     with ExitStack() as stack:
         for file in cycle([stack.enter_context(open(folder / name, "a")) for name in names]):
             _wait(lambda: True, stop)
             with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
                 break
             time.sleep(0.05)
         yield
