@@ -20,16 +20,18 @@ from strop.kernels.launch import Float, Int, Pointer, Tile, blocks, hopper, kern
 from strop.kernels.room import roomy
 
 # By head size: a program's own tokens, the tokens it visits at a time, warps and stages; for out, dq and (dk, dv).
-_HOPPER_TILES = {
+# Where the registers cannot hold both of those sums, a fourth entry gives dv a launch of its own.
+_HOPPER_TILES: dict[int, tuple[tuple[int, int, int, int], ...]] = {
     64: ((64, 64, 4, 2), (64, 32, 4, 3), (64, 64, 4, 3)),
     128: ((64, 64, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
-    256: ((128, 64, 8, 2), (128, 32, 8, 3), (32, 64, 4, 2)),
+    256: ((128, 64, 8, 2), (128, 32, 8, 3), (128, 32, 8, 3), (128, 64, 8, 2)),
 }
-_SMALL_TILES = {
+_SMALL_TILES: dict[int, tuple[tuple[int, int, int, int], ...]] = {
     64: ((128, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
     128: ((64, 64, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
     256: ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 8, 1)),
 }
+_LEAST_HEADS = 4  # fewer key heads would not fill the card, so several programs then share the queries of each
 LARGEST_HEAD = max(_SMALL_TILES)
 _Reach = tuple[int, float]  # the window, and the scale for powers of two
 
@@ -52,19 +54,26 @@ class _Flash(torch.autograd.Function):
     def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, starts, ends, log_sums, out = ctx.saved_tensors
         do = do.contiguous()
-        dq, dk, dv, row_sums = (torch.empty_like(x) for x in (q, k, v, log_sums))
-        _launch(_queries, 1, q.shape[1], ctx.reach, q, k, v, starts, log_sums, out, out.stride(0), do, row_sums, dq)
-        _launch(_keys, 2, k.shape[1], ctx.reach, q, k, v, ends, log_sums, do, row_sums, dk, dv)
-        return dq, dk, dv, None, None, None
+        (tokens, heads, size), keys = q.shape, k.shape[1]
+        shares = math.gcd(heads // keys, max(_LEAST_HEADS // keys, 1))
+        dq, row_sums = torch.empty_like(q), torch.empty_like(log_sums)
+        dk, dv = (k.new_empty(tokens, keys, shares, size) for _ in range(2))
+        _launch(_queries, 1, heads, ctx.reach, q, k, v, starts, log_sums, out, out.stride(0), do, row_sums, dq)
+        for which, sums in enumerate([(dk, None), (None, dv)] if _tiles(size)[3:] else [(dk, dv)], 2):
+            _launch(_keys, which, keys * shares, ctx.reach, q, k, v, ends, log_sums, do, row_sums, *sums, shares)
+        return dq, *(x.sum(2) if shares > 1 else x[:, :, 0] for x in (dk, dv)), None, None, None
+
+
+def _tiles(size: int) -> tuple[tuple[int, int, int, int], ...]:
+    return (_HOPPER_TILES if hopper() else _SMALL_TILES)[max(power_of_two(size), 64)]
 
 
 def _launch(function: Any, which: int, heads: int, reach: _Reach, q: Tensor, k: Tensor, *arguments: Any) -> None:
     tokens, queries, size = q.shape
-    padded = max(power_of_two(size), 16)
-    own, step, warps, stages = (_HOPPER_TILES if hopper() else _SMALL_TILES)[max(padded, 64)][which]
+    own, step, warps, stages = _tiles(size)[which]
     launch(
         function, (heads, blocks(tokens, own)), q, k, *arguments, tokens, *reach,
-        QUERIES=queries, KEYS=k.shape[1], SIZE=size, PADDED=padded, OWN=own, STEP=step,
+        QUERIES=queries, KEYS=k.shape[1], SIZE=size, PADDED=max(power_of_two(size), 16), OWN=own, STEP=step,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
@@ -161,20 +170,20 @@ def _queries(
 @kernel
 def _keys(
     q_in: Pointer, k_in: Pointer, v_in: Pointer, ends: Pointer, log_sums: Pointer,
-    do_in: Pointer, row_sums: Pointer, dk_out: Pointer, dv_out: Pointer,
+    do_in: Pointer, row_sums: Pointer, dk_out: Pointer, dv_out: Pointer, SHARES: tl.constexpr,
     tokens: Int, window: Int, scale: Float, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    key_head, own = tl.program_id(0), tl.program_id(1) * OWN
+    share, key_head, own = tl.program_id(0), tl.program_id(0) // SHARES, tl.program_id(1) * OWN
     keys = tl.minimum(own + tl.arange(0, OWN), tokens - 1)
     beyond = tl.minimum(tl.load(ends + keys), keys + window)  # the first query that no longer sees each key
     all_seen_until = tl.min(beyond)
     k = _load(k_in, own, key_head, KEYS * SIZE, tokens, OWN, SIZE, PADDED)
     v = _load(v_in, own, key_head, KEYS * SIZE, tokens, OWN, SIZE, PADDED)
     dk, dv = tl.zeros([OWN, PADDED], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
-    group: tl.constexpr = QUERIES // KEYS
+    group: tl.constexpr = QUERIES // KEYS // SHARES
     for visit in range(tl.cdiv(tl.max(beyond) - own, STEP) * group):
-        start, head = own + visit // group * STEP, key_head * group + visit % group
+        start, head = own + visit // group * STEP, share * group + visit % group
         rows = start + tl.arange(0, STEP)
         q = _load(q_in, start, head, QUERIES * SIZE, tokens, STEP, SIZE, PADDED)
         do = _load(do_in, start, head, QUERIES * SIZE, tokens, STEP, SIZE, PADDED)
@@ -186,5 +195,7 @@ def _keys(
             p = tl.where((rows[None, :] >= keys[:, None]) & (rows[None, :] < beyond[:, None]), p, 0.0)
         dv = tl.dot(p.to(do.dtype), do, dv)
         dk = tl.dot((p * (dp - row_sum[None, :])).to(q.dtype), q, dk)
-    _store(dk_out, dk * (scale * 0.6931471805599453), own, key_head, KEYS * SIZE, tokens, OWN, SIZE, PADDED)
-    _store(dv_out, dv, own, key_head, KEYS * SIZE, tokens, OWN, SIZE, PADDED)
+    if dk_out is not None:  # the compiler drops all work on a sum that is not stored
+        _store(dk_out, dk * (scale * 0.6931471805599453), own, share, KEYS * SHARES * SIZE, tokens, OWN, SIZE, PADDED)
+    if dv_out is not None:
+        _store(dv_out, dv, own, share, KEYS * SHARES * SIZE, tokens, OWN, SIZE, PADDED)
