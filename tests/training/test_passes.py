@@ -101,6 +101,24 @@ def test_interpreted_fp8_is_the_plain_form_and_mostly_rounded_in_passing(tmp_pat
         assert [call.args[0] for call in launches.call_args_list].count(narrow._narrow) == alone
 
 
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+def test_held_out_loss_in_fp8_rounds_the_weights_alone(tmp_path, family):
+    job = Job(tiny.checkpoint(tmp_path, family, pad_token_id=0), seq_len=32, dtype="fp32", weights="fp8")
+    learner, batch = reference.learner(job, Plan()), documents([30, 9])
+    with mock.patch("strop.kernels.linear.rounding", lambda: False):
+        on_rounded_weights = learner.gradient(batch).loss
+    assert learner.evaluate(batch).loss == pytest.approx(on_rounded_weights, abs=1e-6)
+    assert learner.gradient(batch).loss != pytest.approx(on_rounded_weights, abs=1e-5)
+
+
+@pytest.mark.gpu
+def test_held_out_loss_in_fp8_passes_by_the_graphs(tmp_path):
+    learner, batch = reference.learner(wide_job(tmp_path, "qwen3", weights="fp8"), Plan()), documents([200, 56])
+    in_training = learner.gradient(batch).loss
+    assert learner._passes.graphs
+    assert learner.evaluate(batch).loss != in_training == learner.gradient(batch).loss
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma4", "qwen3_5"])
 def test_fp8_on_the_card_is_within_twice_the_error_of_its_emulation(tmp_path, family):

@@ -32,7 +32,7 @@ from strop.kernels.eightbit import EightBit
 from strop.kernels.frozen import Dense, Frozen
 from strop.kernels.launch import blocks, tuned
 from strop.kernels.masked import back, down, draws_inside
-from strop.kernels.narrow import forget, narrow, put_beside
+from strop.kernels.narrow import forget, narrow, put_beside, rounding
 from strop.kernels.room import ROOM, claim
 
 
@@ -43,7 +43,7 @@ def margin_for(ranks: int) -> int:
 
 def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None, read: bool = True) -> Tensor:
     """Unless the output is `read`, it is left empty, and only the backward pass is prepared."""
-    if isinstance(weight, EightBit) and weight.narrows:
+    if isinstance(weight, EightBit) and weight.narrows and rounding():
         return _Narrow.apply(x, adapter and adapter.a, weight, bias, adapter, read)
     if read and adapter and weight.margin and tuned():
         return _Folded.apply(x, adapter.a, weight, bias, adapter)

@@ -11,6 +11,9 @@ A kernel that has a whole row in hand writes this form beside its 16-bit output,
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -22,12 +25,27 @@ from strop.kernels.room import ROOM
 FP8, LARGEST = torch.float8_e4m3fn, 448.0
 WIDEST_IN_HAND = 16384
 _EXPONENT, _SHORTEST = 0x7F800000, 1e-18
+_rounding = ContextVar("rounding", default=True)
 
 
 @dataclass(frozen=True)
 class Narrow:
     values: Tensor  # FP8 [tokens, width + ROOM]
     scales: Tensor  # fp32 [tokens, 1]
+
+
+def rounding() -> bool:
+    return _rounding.get()
+
+
+@contextmanager
+def unrounded() -> Iterator[None]:
+    """Inside, FP8 weights multiply activations as they are: the model as chat and export have it."""
+    token = _rounding.set(False)
+    try:
+        yield
+    finally:
+        _rounding.reset(token)
 
 
 def converts() -> bool:

@@ -211,7 +211,8 @@ class Learner:
         while True:
             try:
                 if self._passes is None:
-                    self._passes = Passes(self.model, self.architecture, self.route, self._most_tokens)
+                    fp8 = self.job.weights == "fp8"
+                    self._passes = Passes(self.model, self.architecture, self.route, self._most_tokens, fp8)
                     self._passes.warm_up(update)
                     if isinstance(self.trained, Sharded):
                         self.trained.collect()  # what warming up left

@@ -13,6 +13,7 @@ from strop.corpus.packing import Stream, join
 from strop.kernels.attention import Layout
 from strop.kernels.launch import compiling, form
 from strop.kernels.loss import head_loss
+from strop.kernels.narrow import rounding, unrounded
 from strop.models.recompute import backward
 from strop.models.shape import Architecture
 from strop.training.graphs import Graphs, on_capture_stream
@@ -21,8 +22,8 @@ from strop.training.trainee import Model
 
 
 class Passes:
-    def __init__(self, model: Model, shape: Architecture, route: Route, most_tokens: int) -> None:
-        self.model, self.shape, self.route = model, shape, route
+    def __init__(self, model: Model, shape: Architecture, route: Route, most_tokens: int, fp8: bool) -> None:
+        self.model, self.shape, self.route, self.fp8 = model, shape, route, fp8
         self.most_tokens = min(route.capacity, most_tokens)
         self.graphs: Graphs | None = None
 
@@ -48,7 +49,7 @@ class Passes:
     def _run(self, documents: Sequence[Document], factor: float | None) -> Tensor:
         lengths = [len(document) for document in documents]
         stream = join(documents, self.route.size(lengths, self.most_tokens))
-        with torch.set_grad_enabled(factor is not None):
+        with torch.set_grad_enabled(factor is not None), unrounded() if self.fp8 and factor is None else nullcontext():
             hidden, go_back = self._forward(stream)
         positions, targets = self._send(stream.supervised)
         rows = hidden[positions]
@@ -64,7 +65,7 @@ class Passes:
         """The head's input, and what goes backward once that has been overwritten with its gradient."""
         embedded, bounds = self.model.embed(self._staged(stream.ids)), self._send(stream.bounds)
         layout = Layout(bounds[0], bounds[1], self.route.kernel(stream.lengths), stream.lengths)
-        if self.graphs:
+        if self.graphs and rounding():  # as it was when they were captured
             return self.graphs.forward(embedded, layout)
         output = self.model(embedded, layout, self.route.recomputed, self.route.offload == "all")
         return output.data, partial(backward, [output], [output.data])
