@@ -9,6 +9,6 @@ weight_decay: 0.1
 untimed: 2
 engine:
   - strop:memory=16GiB
-  - plain
+  - plain:micro-batch=2
   - plain:compile=on
   - flex

@@ -22,7 +22,7 @@ def check(lengths, heads, keys, size, window, kernel="triton"):
         ([128, 128, 1, 1, 63], 2, 2, 16, None),
         ([5, 290], 2, 1, 128, 140),
         ([70, 30], 3, 1, 80, 3),
-        ([100], 1, 1, 256, None),
+        ([100], 2, 1, 256, None),
     ],
 )
 def test_documents_and_windows(lengths, heads, keys, size, window):

@@ -11,6 +11,8 @@ from strop.models.families import architecture
 from strop.training import planner
 from strop.training.card import Card
 from strop.training.memory import estimate
+from strop.training.rates import from_sheet, likely_rates
+from strop.training.speed import step_seconds
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 16}
 MODEL = architecture({"model_type": "llama", "vocab_size": 100_000, **SHAPE}, "model")
@@ -25,13 +27,17 @@ def choose(job, gib, **pins):
     return planner.choose(job, Plan(**pins), MODEL, card(gib), job.batch * job.seq_len)
 
 
+def routes(job, gib, **pins):
+    return list(planner.routes(job, Plan(**pins), MODEL, card(gib), job.batch * job.seq_len))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_route_fits_each_fallback_is_leaner_and_each_cure_cures(seed):
     rng = random.Random(seed)
     job = replace(JOB, seq_len=2 ** rng.randint(8, 17), batch=rng.randint(1, 40), rank=2 ** rng.randint(2, 8))
     gib, most = rng.choice([3, 4, 6, 16, 80]), job.batch * job.seq_len
-    routes, fits = choose(job, gib)
-    needs = [sum(estimate(job, MODEL, route, most).values()) for route in routes]
+    route, fits = choose(job, gib)
+    needs = [sum(estimate(job, MODEL, each, most).values()) for each in (routes(job, gib) if fits else [route])]
     assert needs == sorted(needs, reverse=True)
     assert fits == (needs[0] <= gib * 2**30)
     for words in [] if fits else map(str.split, planner.cures(job, Plan(), MODEL, card(gib), most)):
@@ -41,20 +47,46 @@ def test_the_route_fits_each_fallback_is_leaner_and_each_cure_cures(seed):
 
 
 def test_pins_hold_on_every_fallback():
-    routes, _ = choose(JOB, 80, micro_batch=3, recompute=5)
-    assert {(route.rows, route.recomputed) for route in routes} == {(3, 5)}
+    assert {(route.rows, route.recomputed) for route in routes(JOB, 80, micro_batch=3, recompute=5)} == {(3, 5)}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_pinned_plan_that_fits_is_predicted_to_be_much_faster(seed):
+    rng = random.Random(seed)
+    job, gib = replace(JOB, weights="nf4", seq_len=2 ** rng.randint(8, 11), batch=8), rng.choice([3, 4, 6, 12])
+    step = documents([job.seq_len] * job.batch)
+    pinned = [choose(job, gib, micro_batch=rows, recompute=n) for rows in (1, 2, 4, 8) for n in range(0, 25, 2)]
+    ours, *others = (
+        step_seconds(job, MODEL, route, card(gib), likely_rates(card(gib)), step)
+        for route, fits in [choose(job, gib), *pinned]
+        if fits
+    )
+    assert ours <= 1.05 * min(others)
+
+
+def test_short_rows_are_recomputed_in_large_passes():
+    route, _ = choose(replace(JOB, weights="nf4", seq_len=512, batch=16), 3.2)
+    assert route.recomputed and route.rows > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "sheet"),
+    [("NVIDIA L4", (8, 9), "l4"), ("NVIDIA L40S", (8, 9), "4090"), ("NVIDIA A100-SXM4-80GB", (8, 0), "a100")],
+)
+def test_a_card_is_planned_by_its_sheet_or_its_generation(name, capability, sheet):
+    assert likely_rates(Card(name, 2**34, capability)) == from_sheet(sheet)[1]
 
 
 def test_a_job_far_too_large_is_refused_with_its_cure():
     with pytest.raises(UserError, match=r"needs about \d\.\d GiB, and has 3\.0 GiB.*fit with --weights nf4\.$"):
-        planner.routes(JOB, Plan(memory="3GiB"), MODEL, card(80), 2048)
+        routes(replace(JOB, batch=1), 80, memory="3GiB")
     with pytest.raises(UserError, match="fit with no plan option pinned"):
-        planner.routes(JOB, Plan(micro_batch=16, recompute="none"), MODEL, card(8), 16 * 2048)
+        routes(replace(JOB, batch=16), 8, micro_batch=16, recompute="none")
 
 
 def test_unified_memory_gains_nothing_from_the_host():
-    routes, _ = planner.choose(JOB, Plan(), MODEL, card(100, unified=True), 2048)
-    assert {route.offload for route in routes} == {"none"}
+    found = planner.routes(JOB, Plan(), MODEL, card(100, unified=True), 2048)
+    assert {route.offload for route in found} == {"none"}
 
 
 @pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("gemma4", tiny.GEMMA_SMALL)])

@@ -188,9 +188,8 @@ def test_weights_are_shared_out_only_when_they_do_not_fit_one_card(shared):
     def routes(shape, count):
         base = find(str(shared / "shapes" / f"{shape}.json"), bare=True)
         card = Card("H100", 79 * 2**30, (9, 0), True, count=count)
-        return planner.routes(
-            Job(base.name, method="full", dtype="bf16"), Plan(), architecture(base.config, base.name), card, 8192
-        )
+        job = Job(base.name, method="full", dtype="bf16")
+        return list(planner.routes(job, Plan(), architecture(base.config, base.name), card, 8192))
 
     assert {route.shards for route in routes("qwen3_1_7b", 4)} == {0}
     assert [(route.shards, route.graphs) for route in routes("qwen3_8b", 4)] == [(4, False)]

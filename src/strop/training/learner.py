@@ -34,7 +34,6 @@ from strop.models.sharded import Sharded
 from strop.training import planner, trainee
 from strop.training.card import DTYPES, Card, confine, this_card
 from strop.training.passes import Passes, blank
-from strop.training.route import Route
 
 T = TypeVar("T")
 log = logging.getLogger("strop")
@@ -75,6 +74,7 @@ class Learner:
         self._routes = planner.routes(
             replace(job, weights=checkpoint.held_as(job.weights)), plan, model, self.card, self._most_tokens
         )
+        self.route = next(self._routes)
         route, device = self.route, self.card.device
 
         confine(device, plan.memory_bytes)
@@ -93,10 +93,6 @@ class Learner:
         self._passes: Passes | None = None
         self.steps = 0
         self._loss_scale = _FP16_SCALE if job.dtype == "fp16" else 1.0
-
-    @property
-    def route(self) -> Route:
-        return self._routes[0]
 
     @property
     def plan(self) -> Plan:
@@ -228,13 +224,12 @@ class Learner:
             torch.cuda.empty_cache()
             if self.route.shards:
                 raise OutOfMemory(f"The {self.card.name} ran out of memory. Add --resume, and a lower --memory.")
-            if len(self._routes) == 1:
+            if (route := next(self._routes, None)) is None:
                 raise OutOfMemory(
                     f"The {self.card.name} ran out of memory on the leanest plan allowed. "
                     "Try --weights nf4, a shorter --seq-len, or fewer pinned plan options."
                 )
-            self._routes.pop(0)
-            route = self.route
+            self.route = route
             if route.offload != "none" and isinstance(self.model, Decoder):
                 self.model = replace(self.model, embed=self.model.embed.on_host(self.model.head.weight))
             log.warning(

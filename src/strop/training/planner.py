@@ -1,51 +1,89 @@
 """From a job and a card to the fastest route that fits."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import dropwhile
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from strop.corpus.document import Document
 from strop.job import Job, Plan, UserError
 from strop.job.settings import as_flags
 from strop.kernels.delta_chunks import SIZES
 from strop.kernels.flash import LARGEST_HEAD
+from strop.kernels.launch import blocks
 from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, DeltaShape
 from strop.training.card import Card
 from strop.training.memory import estimate
+from strop.training.rates import likely_rates
 from strop.training.route import Route
+from strop.training.speed import step_seconds
 
 # More tokens to a pass than this take more memory and no less time: on a CPU, and on a card.
 _PASS_TOKENS = 2048, 16384
+_OFFLOADING = 1.02  # how much faster a route must be, to be worth pinning host memory for its activations
+_Ladder = tuple[Route, ...]
 
 
-def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[Route]:
+def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
     """The fastest route that should fit, then ever leaner ones to fall back on. `most_tokens` is the largest step."""
-    found, _ = choose(job, plan, model, card, most_tokens)
-    needs = sum(estimate(job, model, found[0], most_tokens).values())
-    if needs > 1.15 * budget(plan, card):  # nearer than that, the card has the last word
+    (route, _), ladders = choose(job, plan, model, card, most_tokens), _ladders(job, plan, model, card, most_tokens)
+    needs = partial(_needs, job, model, most_tokens)
+    if needs(route) > 1.15 * budget(plan, card):  # nearer than that, the card has the last word
         raise UserError(
-            f"This job needs about {needs / 2**30:.1f} GiB, and has {budget(plan, card) / 2**30:.1f} GiB "
+            f"This job needs about {needs(route) / 2**30:.1f} GiB, and has {budget(plan, card) / 2**30:.1f} GiB "
             f"on the {card.name}. It would fit with {', or '.join(cures(job, plan, model, card, most_tokens))}."
         )
-    return found
+    yield route
+    leanest = ladders[-1][-1]
+    while not route.shards and route != leanest:  # ranks that share weights cannot each step down alone
+        if route.offload != "none":  # what has moved to the host stays there
+            ladders = [ladder for ladder in ladders if ladder[0].offload != "none"]
+        memory = needs(route) - max((needs(route) - needs(leanest)) // 4, 1)
+        route = _fastest(job, model, card, most_tokens, ladders, memory) or leanest
+        yield route
 
 
 def budget(plan: Plan, card: Card) -> int:
     return min(plan.memory_bytes or card.memory, card.memory)
 
 
-def choose(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> tuple[list[Route], bool]:
-    """The routes from the first that fits, or else the leanest; and whether any fits."""
-
-    def too_large(route: Route) -> bool:
-        return sum(estimate(job, model, route, most_tokens).values()) > budget(plan, card)
-
-    ladder = list(dict.fromkeys(_ladder(job, plan, model, card, most_tokens)))
+def choose(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> tuple[Route, bool]:
+    """The fastest route that fits, or else the leanest; and whether any fits."""
     for shards in _shardings(job, plan, model, card):
-        if fitting := list(dropwhile(too_large, (replace(route, shards=shards) for route in ladder))):
-            return fitting[: 1 if shards else None], True  # ranks that share weights cannot each step down alone
-    return [replace(ladder[-1], shards=shards)], False
+        ladders = _ladders(job, plan, model, card, most_tokens, shards)
+        if route := _fastest(job, model, card, most_tokens, ladders, budget(plan, card)):
+            return route, True
+    return ladders[-1][-1], False
+
+
+def _needs(job: Job, model: Architecture, most_tokens: int, route: Route) -> int:
+    return sum(estimate(job, model, route, most_tokens).values())
+
+
+def _fastest(
+    job: Job, model: Architecture, card: Card, most_tokens: int, ladders: list[_Ladder], memory: int
+) -> Route | None:
+    """Of each ladder's first rung that fits. A small pass waits on Python, so a larger one can repay recomputing."""
+
+    def fits(route: Route) -> bool:
+        return _needs(job, model, most_tokens, route) <= memory
+
+    if fits(ladders[0][0]):
+        return ladders[0][0]
+    found = [ladder[index] for ladder in ladders if (index := bisect_left(ladder, True, key=fits)) < len(ladder)]
+    # Two of the largest passes stand for the step.
+    tokens, rates = min(most_tokens, 2 * ladders[0][0].capacity), likely_rates(card)
+    lengths = [min(job.seq_len, tokens - start) for start in range(0, tokens, job.seq_len)]
+    step = [Document(np.zeros(length, np.int32), np.ones(length, bool)) for length in lengths]
+
+    def cost(route: Route) -> float:
+        return step_seconds(job, model, route, card, rates, step) * (_OFFLOADING if route.offload == "all" else 1)
+
+    return min(found, key=cost, default=None)
 
 
 def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[str]:
@@ -80,7 +118,8 @@ def _shardings(job: Job, plan: Plan, model: Architecture, card: Card) -> list[in
     return [card.count if plan.shard else 0]
 
 
-def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
+def _ladders(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int, shards: int = 0) -> list[_Ladder]:
+    """For each size of pass and each offload, the routes that recompute ever more. The last of all is the leanest."""
     if model.lacking and (plan.offload not in (None, "none") or plan.attention not in (None, "plain")):
         raise UserError("--offload and --attention are for strop's own decoder, which this model does not run on.")
     if job.method == "full" and plan.offload == "embeddings":
@@ -102,19 +141,20 @@ def _ladder(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: 
     def route(rows: int, recomputed: int, offload: str) -> Route:
         recomputed = pinned if isinstance(pinned, int) else recomputed
         rows, offload = plan.micro_batch or rows, plan.offload or offload
-        return Route(rows, job.seq_len, recomputed, offload, attention, eager, capturable)
+        return Route(rows, job.seq_len, recomputed, offload, attention, eager, capturable, shards)
 
-    step_rows = -(-most_tokens // job.seq_len)
-    for rows in range(min(step_rows, _PASS_TOKENS[card.capability is not None] // job.seq_len), 1, -1):
-        passes = -(-step_rows // rows)
-        yield route(-(-step_rows // passes), 0, "none")  # as many passes, more evenly filled
-    yield route(1, 0, "none")
+    step_rows = blocks(most_tokens, job.seq_len)
+    most_rows = max(min(step_rows, _PASS_TOKENS[card.capability is not None] // job.seq_len), 1)
+    sizes = {blocks(step_rows, blocks(step_rows, rows)) for rows in range(most_rows, 0, -1)}  # passes evenly filled
     apart = bool(card.capability) and not card.unified and not model.lacking
-    offload = "embeddings" if apart and model.looked_up and job.method == "lora" else "none"
-    for eighths in range(9):  # looking tokens up on the host costs less than recomputing a layer
-        yield route(1, -(-model.layers * eighths // 8), offload)
-    if apart:
-        yield route(1, model.layers, "all")
+    offloads = ["none"] + ["embeddings"] * bool(apart and model.looked_up and job.method == "lora")
+    counts = [blocks(model.layers * eighths, 8) for eighths in range(9)]
+    ladders = (
+        tuple(dict.fromkeys(route(rows, count, offload) for count in (counts[-1:] if offload == "all" else counts)))
+        for offload in offloads + ["all"] * apart
+        for rows in sorted(sizes, reverse=True)
+    )
+    return list(dict.fromkeys(ladders))  # less those that pins have made alike
 
 
 def _kernels(job: Job, plan: Plan, card: Card) -> tuple[bool, str]:

@@ -98,7 +98,7 @@ def _trainable(job: Job, subject: Trained, plan: Plan) -> Job:
         targeted(tried.targets, linears)
     card = this_card()
     tried = replace(tried, dtype=card.arithmetic(job.dtype), weights=base.held_as(job.weights))  # type: ignore[arg-type]
-    planner.routes(tried, plan, shape, card, _LEAST_TOKENS)
+    next(planner.routes(tried, plan, shape, card, _LEAST_TOKENS))
     return replace(job, push=hub.repository(job.push)) if job.push else job
 
 

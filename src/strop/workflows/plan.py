@@ -15,12 +15,13 @@ from strop.models.shape import Architecture
 from strop.training import planner, start
 from strop.training.card import CONTEXT_BYTES, Card
 from strop.training.memory import estimate
+from strop.training.rates import Rates, from_sheet
+from strop.training.speed import step_seconds
 from strop.training.trainee import check_method, trainable
 from strop.workflows.benchmark.arms import Sweep, arms
 from strop.workflows.benchmark.processes import holding_card, run_one
-from strop.workflows.planning import cards
 from strop.workflows.planning.measure import measured
-from strop.workflows.planning.speed import step_seconds
+from strop.workflows.planning.probe import timed
 from strop.workflows.planning.work import Work, work
 
 log = logging.getLogger("strop")
@@ -47,10 +48,10 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     if isinstance(job.data, Iterator) or isinstance(job.eval_data, Iterator):  # they are read again, and elsewhere
         job = arms(job, plan, Sweep())[0].job
     whole = work(job, asked.tokens)
-    rows = [_predict(job, plan, model, whole, *cards.from_sheet(name)) for name in asked.gpu]
+    rows = [_predict(job, plan, model, whole, *from_sheet(name)) for name in asked.gpu]
     if not rows:
         # A process keeps part of a card that it has used, which the steps to be measured would then lack.
-        time_card = partial(cards.timed, job.dtype)
+        time_card = partial(timed, job.dtype)
         here = run_one(partial(holding_card, time_card)) if asked.measure else time_card()
         rows = [_predict(job, plan, model, whole, here["card"], here["rates"]) | {"basis": "rates"}]
     if asked.measure and rows[0]["fits"]:
@@ -62,12 +63,12 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     return counts | {"tokens": whole.tokens} | rows[0] | {"rows": rows}
 
 
-def _predict(job: Job, plan: Plan, model: Architecture, whole: Work, card: Card, rates: cards.Rates) -> dict[str, Any]:
+def _predict(job: Job, plan: Plan, model: Architecture, whole: Work, card: Card, rates: Rates) -> dict[str, Any]:
     job = replace(job, dtype=card.arithmetic(job.dtype))  # type: ignore[arg-type]
-    routes, fits = planner.choose(job, plan, model, card, whole.most_tokens)
-    parts = estimate(job, model, routes[0], whole.most_tokens)
+    route, fits = planner.choose(job, plan, model, card, whole.most_tokens)
+    parts = estimate(job, model, route, whole.most_tokens)
     steps = [whole.documents(n + 1) for n in range(min(whole.steps or 1, _SAMPLED_STEPS if whole.data else 1))]
-    seconds = sum(step_seconds(job, model, routes[0], card, rates, step) for step in steps)
+    seconds = sum(step_seconds(job, model, route, card, rates, step) for step in steps)
     speed = sum(len(each) for step in steps for each in step) / seconds
     return {
         "card": card.name,
@@ -75,7 +76,7 @@ def _predict(job: Job, plan: Plan, model: Architecture, whole: Work, card: Card,
         "fits": fits,
         "cures": [] if fits else planner.cures(job, plan, model, card, whole.most_tokens),
         "dtype": job.dtype,
-        "plan": asdict(routes[0].plan(plan.memory)),
+        "plan": asdict(route.plan(plan.memory)),
         "available_bytes": planner.budget(plan, card),
         "bytes_by_part": parts,
         "peak_bytes": sum(parts.values()) - CONTEXT_BYTES,  # the allocator's, as train and bench report it

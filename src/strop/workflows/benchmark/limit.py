@@ -8,8 +8,8 @@ import torch
 from strop.corpus.document import Document
 from strop.job import Job
 from strop.models.bitlm_shape import BitShape
-from strop.models.shape import Architecture, AttentionShape, DeltaShape
-from strop.training.trainee import trainable
+from strop.models.shape import Architecture
+from strop.training.speed import mixing_operations, product_operations
 
 
 def needed_operations(job: Job, model: Architecture, documents: Sequence[Document]) -> int:
@@ -20,25 +20,6 @@ def needed_operations(job: Job, model: Architecture, documents: Sequence[Documen
         return sum(map(len, documents)) * per_token * 5 // 6 + supervised * per_target
     mixing = sum(mixing_operations(block.mixer, len(document)) for document in documents for block in model.blocks)
     return sum(map(len, documents)) * per_token + supervised * per_target + 3 * mixing
-
-
-def product_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:
-    """In the blocks for each token, and in the head for each target: 4 for a frozen weight, and 6 for a trained one.
-
-    The card does `fp8_gain` operations in FP8 in the time of one in 16 bits.
-    """
-    blocks, head = sum(joined.size for joined in model.all_linears()), model.vocabulary * model.width
-    if job.method == "full":
-        return 6 * blocks, 6 * head
-    return round(4 * blocks / (fp8_gain if job.weights == "fp8" else 1)) + 6 * trainable(job, model), 4 * head
-
-
-def mixing_operations(mixer: AttentionShape | DeltaShape, length: int) -> int:
-    """The forward operations of one layer on one document."""
-    if isinstance(mixer, DeltaShape):  # three products with the state, and four inside chunks of 64
-        return length * mixer.heads * mixer.size * (6 * mixer.size + 8 * 64)
-    reach = min(mixer.window or length, length)
-    return 4 * mixer.heads * mixer.size * (reach * (reach + 1) // 2 + (length - reach) * reach)
 
 
 def sustained_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -12,10 +12,9 @@ from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
 from strop.training import bitlm_costs
 from strop.training.card import DTYPES, Card
+from strop.training.rates import Rates
 from strop.training.route import Route
 from strop.training.trainee import trainable
-from strop.workflows.benchmark.limit import mixing_operations, product_operations
-from strop.workflows.planning.cards import Rates
 
 # These come from profiles on an H100. First, the share of the products' rate that each attention kernel nears on long
 # documents, and the reach in tokens at which it has half of that.
@@ -23,6 +22,7 @@ _ATTENTION, _HALF_REACH = {"cudnn": 0.66, "triton": 0.43, "plain": 0.34}, 900
 _DELTA_RULE = 0.16
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
 _LAUNCH_SECONDS = 65e-6  # of Python's, for each kernel that no graph replays
+_FETCHED_BYTES = 25e9  # a second, from the host to the card
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
 _UPDATE_BYTES = {"adamw": 38, "adamw8bit": 26}  # to zero, measure and apply the gradient of one weight
 
@@ -34,6 +34,8 @@ def step_seconds(
     traffic = size * (_PLAIN_TRAFFIC if route.eager else 1) / rates.bytes
     in_blocks, in_head = product_operations(job, model, rates.fp8_gain or 1)
     per_token = in_blocks / rates.operations + _values_moved(job, model) * traffic
+    fetched = size * model.looked_up / model.vocabulary / _FETCHED_BYTES * (route.offload != "none")
+    stashed = 2 * size * route.recomputed * model.width / _FETCHED_BYTES * (route.offload == "all")  # beside the work
     per_target = in_head / rates.operations + 3 * model.vocabulary * traffic
     per_pass = 2 * 1.25 * blocks * traffic * _expands(job, rates)
     forward, launches = _FORWARD, _launches(job, model, rates)
@@ -53,8 +55,28 @@ def step_seconds(
             layers = operations / rates.operations + moved / rates.bytes
         strips = wide * tokens / 512
         host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 10 * strips)
-        seconds += again * max(layers, host) + per_target * sum(int(document.learned.sum()) for document in some)
+        targets = sum(int(document.learned.sum()) for document in some)
+        seconds += max(again * layers, again * host, stashed * tokens) + fetched * tokens + per_target * targets
     return seconds
+
+
+def product_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:
+    """In the blocks for each token, and in the head for each target: 4 for a frozen weight, and 6 for a trained one.
+
+    The card does `fp8_gain` operations in FP8 in the time of one in 16 bits.
+    """
+    blocks, head = sum(joined.size for joined in model.all_linears()), model.vocabulary * model.width
+    if job.method == "full":
+        return 6 * blocks, 6 * head
+    return round(4 * blocks / (fp8_gain if job.weights == "fp8" else 1)) + 6 * trainable(job, model), 4 * head
+
+
+def mixing_operations(mixer: AttentionShape | DeltaShape, length: int) -> int:
+    """The forward operations of one layer on one document."""
+    if isinstance(mixer, DeltaShape):  # three products with the state, and four inside chunks of 64
+        return length * mixer.heads * mixer.size * (6 * mixer.size + 8 * 64)
+    reach = min(mixer.window or length, length)
+    return 4 * mixer.heads * mixer.size * (reach * (reach + 1) // 2 + (length - reach) * reach)
 
 
 def _expands(job: Job, rates: Rates) -> bool:

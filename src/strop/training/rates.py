@@ -1,12 +1,9 @@
-"""How fast a card multiplies and how fast it reads memory: from its data sheet, or timed here."""
+"""How fast a card multiplies and how fast it reads memory, by its data sheet."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from strop.training.card import DTYPES, Card, this_card
-from strop.workflows.benchmark.limit import clock, sustained_rate
+from strop.training.card import Card
 
 # Usable GiB, compute capability, dense 16-bit TFLOP/s with fp32 sums, and GB/s.
 _SHEETS = {
@@ -39,17 +36,14 @@ def from_sheet(name: str) -> tuple[Card, Rates]:
     return card, Rates(_OF_OPERATIONS * teraflops * 1e12, _OF_BYTES * gigabytes * 1e9, _fp8_gain(card))
 
 
-def timed(dtype: str) -> dict[str, Any]:
-    """This machine's `card`, and its `rates` for a job's --dtype."""
-    card = this_card()
-    source, target = torch.ones(2, 2**27, dtype=torch.uint8, device=card.device)
-    target.copy_(source)
-    start, copies = clock(card.device), 100 if card.capability else 3
-    for _ in range(copies):
-        target.copy_(source)
-    moved = 2 * copies * len(source) / (clock(card.device) - start)
-    operations = sustained_rate(card.device, DTYPES[card.arithmetic(dtype)])
-    return {"card": card, "rates": Rates(operations, moved, _fp8_gain(card))}
+def likely_rates(card: Card) -> Rates:
+    """Near enough to choose a plan by: those of the sheet with its name, or else of the nearest generation."""
+    if not card.capability:
+        return Rates(1e11, 1e10, None)
+    words, generation = re.findall(r"\w+", card.name.lower()), 10 * card.capability[0] + card.capability[1]
+    distances = {name: abs(10 * major + minor - generation) for name, (_, (major, minor), *_) in _SHEETS.items()}
+    _, rates = from_sheet(min(_SHEETS, key=lambda name: (name not in words, distances[name], -_SHEETS[name][2])))
+    return Rates(rates.operations, rates.bytes, _fp8_gain(card))
 
 
 def _fp8_gain(card: Card) -> float | None:
