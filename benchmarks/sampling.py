@@ -125,9 +125,10 @@ def verdict(rows: list[dict[str, Any]]) -> str:
     speeds = {row.get("tokens_per_second") or row.get("tokens_per_second_below", 0): row for row in rows[2:]}
     if not (ours and max(speeds, default=0)):
         return ""
-    best = speeds[max(speeds)]
-    ratio = f"{'more than ' * (best['status'] == 'stopped')}{ours / max(speeds):.2f}x"
-    return f"strop gives {ratio} the useful tokens a second of the best plain loop, which has batch {best['batch']}."
+    best, ratio = speeds[max(speeds)], f"{ours / max(speeds):.2f}x the useful tokens a second"
+    if best["status"] == "stopped":
+        return f"No plain loop finished in its time, so strop gives more than {ratio} of each."
+    return f"strop gives {ratio} of the best plain loop, which has batch {best['batch']}."
 
 
 @card_alone()

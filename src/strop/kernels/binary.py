@@ -70,7 +70,7 @@ class _Sign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, dtype: torch.dtype, clipped: bool) -> Tensor:
         ctx.save_for_backward(z.abs() <= 1 if clipped else None)
-        return (z >= 0).to(dtype).mul_(2).sub_(1)
+        return (z >= 0).to(dtype) * 2 - 1  # were this in place, torch.compile 2.11 would give z a gradient of zero
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,4 +1,4 @@
-"""What a pass of BitLM takes in memory and time, counted from its code. Neither has been fitted to a card."""
+"""What a pass of BitLM takes in memory and time, counted from its code."""
 
 from collections.abc import Sequence
 

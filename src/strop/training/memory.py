@@ -11,6 +11,7 @@ from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
 from strop.training.trainee import trainable
 
+_WORKSPACE = 2**28  # cuBLAS's for each stream, and the allocator's pages that are partly used
 _BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25, "fp8": 8.25}
 
 
@@ -23,15 +24,22 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     layers = [_kept(job, model, block, route, at_once) for block in model.blocks]
     kept = max(sum(layers[route.recomputed :]), *layers[: route.recomputed], 0)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
-    working = 2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width
-    wide = any(attention.size > LARGEST_HEAD for attention in model.attentions)
+    working = (2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width) * tokens * size
+    if any(attention.size > LARGEST_HEAD for attention in model.attentions):
+        working = max(working, 8 * min(MOST_SCORES, 8 * tokens**2))
+    logits = min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager)
+    if route.graphs:  # whose pool gives nothing back, and has gaps
+        activations = 1.04 * (kept * tokens * size + working)
+    else:  # the backward pass works where the logits were
+        activations = 1.02 * kept * tokens * size + max(working - logits, 0)
     return {
         "context": CONTEXT_BYTES,
+        "workspace": _WORKSPACE,
         "weights": _weights(job, model, route, size),
         # fp32 values and gradients, and Adam's two moments
         "trained": int(trainable(job, model) * (16 if job.optimizer == "adamw" else 10.03) / (route.shards or 1)),
-        "activations": int((kept + working) * tokens * size * 1.05) + wide * 8 * min(MOST_SCORES, 8 * tokens**2),
-        "logits": min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager),
+        "activations": int(activations),
+        "logits": logits,
     } | (bitlm_costs.memory(model, route, size, tokens) if isinstance(model, BitShape) else {})
 
 

@@ -4,6 +4,7 @@ from forms import DEVICE, HALF, draw, layout, with_gradients
 from reference import documents, error
 
 from strop import Job, Plan
+from strop.job import RunError
 from strop.kernels.pointer import Scoring, draw_noise, point, row_seeds
 from strop.models.checkpoint import find
 from strop.training.learner import Learner
@@ -24,6 +25,13 @@ def test_the_plain_engine_takes_strops_step(compiled):
     mine, its = ours.step(batch, 0.1), theirs.step(batch, 0.1)
     assert (its.loss, its.grad_norm) == pytest.approx((mine.loss, mine.grad_norm), rel=1e-4)
     assert max(error(theirs.tensors[key].data, values) for key, values in ours.trained.named().items()) < 0.01
+
+
+def test_an_engine_that_skips_the_layers_backward_pass_is_refused(monkeypatch):
+    monkeypatch.setattr("strop.kernels.binary._Sign.backward", lambda _, dy: (dy * 0, None, None))
+    peer = BitPeer(Arm("plain", JOB, Plan(), Tuning(compile=False), ""), find(JOB.model, bare=True))
+    with pytest.raises(RunError, match="got no gradient"):
+        peer.step(documents([16, 5]), 0.1)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from strop.corpus.document import Document
-from strop.job import Plan, UserError
+from strop.job import Plan, RunError, UserError
 from strop.kernels.binary import sign
 from strop.kernels.binary_block import Attend, block_plain
 from strop.kernels.dropout import step_key
@@ -37,6 +37,7 @@ from strop.models.checkpoint import Checkpoint
 from strop.models.families import architecture
 from strop.models.shape import HEAD
 from strop.training.card import DTYPES, confine, this_card
+from strop.training.learner import Score
 from strop.workflows.benchmark.arms import Arm
 from strop.workflows.benchmark.peers import Peer
 
@@ -79,6 +80,15 @@ class BitPeer(Peer):
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.trained)
+
+    def step(self, documents: Sequence[Document], rate: float) -> Score:
+        score = super().step(documents, rate)
+        # The head makes nearly all of the gradient's norm, so that would agree even if the layers had no backward pass.
+        if self.steps == 1 and score.grad_norm is not None:
+            for key, tensor in self.tensors.items():
+                if not self._optimizer.state[tensor]["exp_avg"].any():
+                    raise RunError(f"{key} got no gradient, so this engine does less work than strop.")
+        return score
 
     def loss(self, documents: Sequence[Document], learn: bool) -> tuple[Tensor, int]:
         supervised = sum(int(document.learned[1:].sum()) for document in documents)
