@@ -34,6 +34,7 @@ def refused(small_job, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
+        (["--data", "more.jsonl"], "unknown option --data. Give it by its place: `strop train MODEL DATA"),
         (["--rnak", "8"], "unknown option --rnak. Did you mean --rank?"),
         (["--rank", "eight"], "--rank cannot be 'eight'"),
         (["--epochs", "2"], "--epochs and --steps"),

@@ -47,6 +47,8 @@ def parse(command: Command, arguments: Sequence[str]) -> tuple[list[Any], bool]:
     if unknown:
         word = unknown[0].partition("=")[0]
         hint = suggestion(word, map(flag, declared)) or f" See `{parser.prog} --help`."
+        if any(hint == suggestion(word, [flag(name)]) for name in command.positional):
+            hint = f" Give it by its place: `{parser.usage}`."
         raise UserError(f"unknown {'option' if word.startswith('-') else 'argument'} {word}.{hint}")
 
     given = {name: value for name, value in vars(namespace).items() if name in declared and value not in (None, [])}
