@@ -28,6 +28,10 @@ class Checkpoint:
     adapter: Path | None = None  # the PEFT adapter that was named in its place
     bare: bool = False  # whether there is only the config, and the weights are to be drawn
 
+    @property
+    def bitlm(self) -> bool:
+        return self.config.get("model_type") == "bitlm"
+
     def held_as(self, weights: Weights) -> Weights:
         """The format in which a job that asks for `weights` holds them."""
         return "nf4" if (self.config.get("quantization_config") or {}).get("load_in_4bit") else weights

@@ -26,7 +26,7 @@ def model_card(base: Checkpoint, options: Mapping[str, Any], summary: Mapping[st
         title, library = f"A LoRA adapter for {shown}", "peft"
     else:
         title, library = "A model trained from scratch" if base.bare else f"A full fine-tune of {shown}", "transformers"
-    own = base.config.get("model_type") == "bitlm"  # which transformers has no class for
+    own = base.bitlm  # which transformers has no class for
     library, usage = ("strop", "`strop chat` continues a text with it.") if own else (library, _USAGE)
     header = {"base_model": name, "library_name": library, "pipeline_tag": "text-generation", "tags": [method, "strop"]}
     results = "Training has not finished. The weights are those of the newest checkpoint."

@@ -39,7 +39,7 @@ def trainable(job: Job, model: Architecture) -> int:
 
 
 def check_method(job: Job, base: Checkpoint) -> None:
-    if base.config.get("model_type") == "bitlm" and job.method != "full":
+    if base.bitlm and job.method != "full":
         raise UserError("BitLM's weights are signs, to which no adapter can be added. Use --method full.")
     if job.method == "full" and base.adapter:
         raise UserError(

@@ -38,7 +38,7 @@ def chat(
     if asked.raw and asked.system:
         raise UserError("--raw uses no chat template, so --system has no place. Drop one.")
     subject = trained(asked.model, asked.weights)
-    if binary := subject.checkpoint.config.get("model_type") == "bitlm":
+    if binary := subject.checkpoint.bitlm:
         if asked.system or subject.job.weights != "bf16":
             raise UserError("BitLM continues plain text with its own one-bit weights. Drop --system and --weights.")
         asked = replace(asked, raw=True)

@@ -28,7 +28,7 @@ def export(run: str | os.PathLike[str], to: str, out: str | os.PathLike[str], **
     asked = Exporting(run, to=to, out=out, **options)  # type: ignore[arg-type]
     folder, names = _destination(asked)
     subject = trained(asked.run, asked.weights)
-    if subject.checkpoint.config["model_type"] == "bitlm":
+    if subject.checkpoint.bitlm:
         raise UserError(f"{asked.run} is a BitLM, which only strop runs. Use the folder as it is, with `strop chat`.")
     if asked.to == "merged" and not subject.checkpoint.adapter:
         raise UserError(f"{asked.run} is a whole model, with no adapter to merge. transformers loads it as it is.")
