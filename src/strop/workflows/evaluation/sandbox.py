@@ -20,7 +20,7 @@ _PATIENCE = 6  # seconds on the clock for each of the processor's, so that a bus
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: int = 10  # of the processor
+    seconds: int = 30  # of the processor; on a slow one, MBPP's slowest reference solution takes 10
     memory: int = 2**31
     file_bytes: int = 2**22
     files: int = 64
