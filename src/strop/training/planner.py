@@ -30,7 +30,7 @@ _Ladder = tuple[Route, ...]
 
 def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> Iterator[Route]:
     """The fastest route that should fit, then ever leaner ones to fall back on. `most_tokens` is the largest step."""
-    (route, _), ladders = choose(job, plan, model, card, most_tokens), _ladders(job, plan, model, card, most_tokens)
+    route, _ = choose(job, plan, model, card, most_tokens)
     needs = partial(_needs, job, model, most_tokens)
     if needs(route) > 1.15 * budget(plan, card):  # nearer than that, the card has the last word
         raise UserError(
@@ -38,6 +38,7 @@ def routes(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: i
             f"on the {card.name}. It would fit with {', or '.join(cures(job, plan, model, card, most_tokens))}."
         )
     yield route
+    ladders = _ladders(job, plan, model, card, most_tokens)
     leanest = ladders[-1][-1]
     while not route.shards and route != leanest:  # ranks that share weights cannot each step down alone
         if route.offload != "none":  # what has moved to the host stays there
