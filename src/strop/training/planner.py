@@ -149,7 +149,7 @@ def _ladders(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens:
     sizes = {blocks(step_rows, blocks(step_rows, rows)) for rows in range(most_rows, 0, -1)}  # passes evenly filled
     apart = bool(card.capability) and not card.unified and not model.lacking
     offloads = ["none"] + ["embeddings"] * bool(apart and model.looked_up and job.method == "lora")
-    counts = [blocks(model.layers * eighths, 8) for eighths in range(9)]
+    counts = range(model.layers + 1)
     ladders = (
         tuple(dict.fromkeys(route(rows, count, offload) for count in (counts[-1:] if offload == "all" else counts)))
         for offload in offloads + ["all"] * apart

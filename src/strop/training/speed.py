@@ -21,6 +21,7 @@ from strop.training.trainee import trainable
 _ATTENTION, _HALF_REACH = {"cudnn": 0.66, "triton": 0.43, "plain": 0.34}, 900
 _DELTA_RULE = 0.16
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
+_KERNEL_SECONDS = 2.5e-6  # in which the card fills and drains, for each kernel
 _LAUNCH_SECONDS = 65e-6  # of Python's, for each kernel that no graph replays
 _FETCHED_BYTES = 25e9  # a second, from the host to the card
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
@@ -42,6 +43,7 @@ def step_seconds(
     if job.method == "full":  # each pass adds to every gradient in fp32, and each slice of the loss to the head's
         per_pass, forward = 8 * blocks / rates.bytes, 0.75 * _FORWARD
         per_target += 8 * model.vocabulary * model.width / route.loss_rows / rates.bytes
+    per_pass += _KERNEL_SECONDS * launches
     again = 1 + forward * route.recomputed / model.layers
     wide = sum(attention.size > LARGEST_HEAD for attention in model.attentions)
 
