@@ -9,3 +9,8 @@ engine:
   - strop
   - unsloth:micro-batch=2
   - liger:micro-batch=1:compile=on
+  - strop:weights=fp8
+  - liger:weights=fp8:micro-batch=1:compile=on
+  - strop:weights=nf4
+  - strop:weights=figquant
+  - unsloth:weights=nf4:micro-batch=2

@@ -17,3 +17,7 @@ optimizer: adamw8bit
 save_every: 100
 keep: 2
 untimed: 2
+engine:
+  - strop
+  - liger:micro-batch=2:compile=on
+  - unsloth:micro-batch=2

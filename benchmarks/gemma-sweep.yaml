@@ -1,8 +1,18 @@
-# High ranks with dropout on 4-bit weights, at four shapes of step.
+# High ranks with dropout on 4-bit weights, at four shapes of step. The peers take 8,192 tokens a pass.
 model: google/gemma-4-E2B-it
 weights: nf4
 dropout: 0.05
 targets: attn+mlp
+untimed: 2
 sweep:
   - rank=128,256
-  - batch:seq-len=4:2048,8:2048,4:4096,2:8192
+engine:
+  - strop:batch=4:seq-len=2048
+  - liger:batch=4:seq-len=2048:micro-batch=4:compile=on
+  - strop:batch=8:seq-len=2048
+  - liger:batch=8:seq-len=2048:micro-batch=4:compile=on
+  - strop:batch=4:seq-len=4096
+  - liger:batch=4:seq-len=4096:micro-batch=2:compile=on
+  - unsloth:batch=4:seq-len=4096:micro-batch=2
+  - strop:batch=2:seq-len=8192
+  - liger:batch=2:seq-len=8192:micro-batch=1:compile=on

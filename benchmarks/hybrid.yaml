@@ -5,3 +5,7 @@ batch: 1
 rank: 32
 sweep:
   - targets=attn+mlp,all
+engine:
+  - strop
+  - liger:compile=on
+  - unsloth

@@ -8,5 +8,4 @@ untimed: 2
 engine:
   - strop
   - unsloth:micro-batch=8
-  - hf:micro-batch=4:compile=on
   - liger:micro-batch=8:compile=on

@@ -1,0 +1,16 @@
+# The planner's choice, first, beside other plans within the same memory: Gemma in 16 GiB.
+model: google/gemma-4-E2B-it
+weights: nf4
+seq_len: 2048
+batch: 8
+memory: 16GiB
+untimed: 2
+timed: 5
+engine:
+  - strop
+  - strop:micro-batch=2:recompute=5:offload=embeddings
+  - strop:micro-batch=4:recompute=23:offload=embeddings
+  - strop:micro-batch=8:recompute=all:offload=none
+  - strop:micro-batch=8:recompute=30:offload=embeddings
+  - strop:micro-batch=8:recompute=28:offload=embeddings
+  - strop:micro-batch=8:recompute=26:offload=all
