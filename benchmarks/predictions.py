@@ -45,14 +45,14 @@ OWN = {
 }  # fmt: skip
 # By model: the weights, rows x length, the budget in GiB, and any other options.
 JOBS = {
-    "tinyllama_1_1b": ["bf16 16x512 8 rank=8", "nf4 8x1024 8 rank=64", "bf16 8x2048 16 targets=attn", "nf4 4x2048 24"],
-    "qwen2_28_layers": ["bf16 32x512 80", "bf16 2x4096 8", "nf4 4x2048 16", "nf4 1x16384 24", "bf16 1x32768 16"],
+    "tinyllama_1_1b": ["bf16 16x512 8 rank=8", "nf4 8x1024 8 rank=64", "nf4 24x1024 8 targets=attn", "nf4 4x2048 24"],
+    "qwen2_28_layers": ["bf16 32x512 80", "bf16 6x1024 8", "nf4 4x2048 16", "nf4 1x16384 24", "bf16 1x32768 16"],
     "mistral_8_layers": ["bf16 2x8192 24", "figquant 8x1024 8", "nf4 1x32768 16", "bf16 4x2048 80 dropout=0.1"],
-    "qwen3_0_6b": ["bf16 8x512 8", "nf4 1x8192 8", "bf16 1x32768 24", "bf16 8x1024 16 method=full"],
+    "qwen3_0_6b": ["bf16 8x512 8", "bf16 1x12288 8", "bf16 1x32768 24", "bf16 8x1024 16 method=full"],
     "qwen3_1_7b": ["nf4 8x1024 16", "bf16 1x16384 80"],
-    "qwen3_8b": ["bf16 4x1024 24", "nf4 4x512 8", "nf4 1x8192 16", "bf16 4x2048 80", "nf4 1x16384 24"],
-    "qwen35_4b": ["bf16 2x2048 24", "nf4 8x512 8", "nf4 1x8192 16", "bf16 1x16384 80", "nf4 1x32768 24"],
-    "gemma4_e2b": ["bf16 8x1024 80", "nf4 2x2048 8", "bf16 1x8192 24", "nf4 16x512 16", "nf4 1x32768 24"],
+    "qwen3_8b": ["bf16 4x1024 24", "nf4 3x1024 8", "nf4 1x8192 16", "bf16 4x2048 80", "nf4 1x16384 24"],
+    "qwen35_4b": ["bf16 2x2048 24", "nf4 2x1536 8", "nf4 1x8192 16", "bf16 1x16384 80", "nf4 1x32768 24"],
+    "gemma4_e2b": ["bf16 8x1024 80", "nf4 2x2048 8", "bf16 1x8192 24", "nf4 24x512 16", "nf4 1x32768 24"],
 }
 MEASURED = ("status", "error", "peak_bytes", "tokens_per_second", "step_seconds", "card_seconds")
 

@@ -7,6 +7,7 @@ layer's weights: a dozen fit the card. When none is at that any more, each loads
 """
 
 import gc
+import random
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,7 @@ def rehearse(arm: Arm, checkpoint: Checkpoint) -> float:
         assert isinstance(peer, Peer)
         hollow(peer.model)
     start = time.monotonic()
-    with torch.autograd.graph.saved_tensors_hooks(forget, make_up), candidates_side_by_side():
+    with forgetting(peer.model), candidates_side_by_side():
         for documents in first_steps(arm.job, peer.architecture.vocabulary, 1 + (arm.job.data != ())):
             peer.loss(documents, learn=True)
     return time.monotonic() - start
@@ -80,6 +81,20 @@ def hollow(model: Any) -> None:
     release()
 
 
+@contextmanager
+def forgetting(model: Any) -> Iterator[None]:
+    """Keep no large activations in the decoder. Unsloth's loss, which is outside it, allows no such hooks."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(forget, make_up)
+    decoder = next((each for each in model.modules() if {"layers", "embed_tokens"} <= each._modules.keys()), None)
+
+    def forward(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with hooks:
+            return original(*arguments, **options)
+
+    with mock.patch.object(decoder, "forward", partial(forward, decoder.forward)) if decoder else hooks:
+        yield
+
+
 def forget(x: Tensor) -> Any:
     if x.nbytes < LARGE_BYTES or not (x.is_floating_point() or x.dtype == torch.bool):  # indices must stay valid
         return x.detach()
@@ -98,7 +113,7 @@ def candidates_side_by_side() -> Iterator[None]:
     def compile_all_first(tuner: Any, *arguments: Any, config: Any, **options: Any) -> Any:
         if config is tuner.configs[0]:
             with ThreadPoolExecutor(8) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
-                for each in tuner.configs:
+                for each in random.sample(tuner.configs, len(tuner.configs)):  # so that processes share the work
                     with suppress(Exception):  # which the tuner meets again
                         tuner.fn.run(*arguments, **options | each.all_kwargs() | {"warmup": True})
         return time_one(tuner, *arguments, config=config, **options)

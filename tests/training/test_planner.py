@@ -64,6 +64,12 @@ def test_no_pinned_plan_that_fits_is_predicted_to_be_much_faster(seed):
     assert ours <= 1.05 * min(others)
 
 
+def test_an_mlp_with_no_adapter_keeps_neither_of_its_inputs():
+    route, _ = choose(JOB, 80, micro_batch=1)
+    whole, bare = (estimate(replace(JOB, targets=t), MODEL, route, 10**6)["activations"] for t in ("all", "attn"))
+    assert whole - bare == pytest.approx(24 * (2048 + 8192) * JOB.seq_len * 2, rel=0.05)
+
+
 def test_short_rows_are_recomputed_in_large_passes():
     route, _ = choose(replace(JOB, weights="nf4", seq_len=512, batch=16), 3.2)
     assert route.recomputed and route.rows > 1

@@ -70,22 +70,28 @@ def compiling() -> Iterator[None]:
         _waking.pop().join()
     with _Compilers() as threads, triton.AsyncCompileMode(threads), form("compile"):
         yield
+    # One at a time: in Triton 3.6 all launchers pass through one module, where a thread could pick up another's.
+    for compiled in threads.to_load:
+        with suppress(triton.OutOfResources):  # which its launch raises again
+            compiled._init_handles()
 
 
 class _Compilers(ThreadPoolExecutor):
-    """Threads that also load each kernel they compile: in Triton 3.6, that runs a C compiler too."""
+    """Threads that also leave each kernel's launcher in Triton's cache: in 3.6, a C compiler builds it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.to_load: list[Any] = []
 
     def submit(self, compile_kernel: Any) -> Any:  # type: ignore[override]
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-        def compile_and_load() -> Any:
+        def compile_with_launcher() -> Any:
             compiled = compile_kernel()
-            if device is not None:
-                with torch.cuda.device(device), suppress(triton.OutOfResources):  # which its launch raises again
-                    compiled._init_handles()
+            if torch.cuda.is_initialized():
+                triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+                self.to_load.append(compiled)
             return compiled
 
-        return super().submit(compile_and_load)
+        return super().submit(compile_with_launcher)
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:

@@ -9,7 +9,7 @@ from strop.models.shape import Architecture, Block, DeltaShape
 from strop.training import bitlm_costs
 from strop.training.card import CONTEXT_BYTES, DTYPES
 from strop.training.route import Route
-from strop.training.trainee import trainable
+from strop.training.trainee import trainable, with_adapters
 
 _WORKSPACE = 2**28  # cuBLAS's for each stream, and the allocator's pages that are partly used
 _BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25, "fp8": 8.25}
@@ -22,6 +22,11 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
     at_once = min(SLICE_TOKENS / tokens, 1) if route.offload == "all" else 1  # the share of the tokens in an MLP
     layers = [_kept(job, model, block, route, at_once) for block in model.blocks]
+    if job.method == "lora" and not model.lacking:  # an MLP's product keeps its input only for an adapter
+        chosen = with_adapters(job, model)
+        for index, linears in enumerate(map(model.linears, range(model.layers))):
+            bare = (linears[name] for name in ("gate_up", "down") if not chosen & linears[name].outputs.keys())
+            layers[index] -= at_once * sum(joined.inputs for joined in bare)
     kept = max(sum(layers[route.recomputed :]), *layers[: route.recomputed], 0)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
     working = (2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width) * tokens * size

@@ -7,14 +7,13 @@ from strop.corpus.packing import share_out
 from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.linear import margin_for
-from strop.models.adapters import targeted
 from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
 from strop.training import bitlm_costs
 from strop.training.card import DTYPES, Card
 from strop.training.rates import Rates
 from strop.training.route import Route
-from strop.training.trainee import trainable
+from strop.training.trainee import trainable, with_adapters
 
 # These come from profiles on an H100. First, the share of the products' rate that each attention kernel nears on long
 # documents, and the reach in tokens at which it has half of that.
@@ -22,7 +21,8 @@ _ATTENTION, _HALF_REACH = {"cudnn": 0.66, "triton": 0.43, "plain": 0.34}, 900
 _DELTA_RULE = 0.16
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
 _KERNEL_SECONDS = 2.5e-6  # in which the card fills and drains, for each kernel
-_LAUNCH_SECONDS = 65e-6  # of Python's, for each kernel that no graph replays
+_LAUNCH_SECONDS = 70e-6  # of Python's, for each kernel that no graph replays
+_RELAUNCH = 0.9  # of a layer's time in Python, to recompute it
 _FETCHED_BYTES = 25e9  # a second, from the host to the card
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
 _UPDATE_BYTES = {"adamw": 38, "adamw8bit": 26}  # to zero, measure and apply the gradient of one weight
@@ -44,7 +44,7 @@ def step_seconds(
         per_pass, forward = 8 * blocks / rates.bytes, 0.75 * _FORWARD
         per_target += 8 * model.vocabulary * model.width / route.loss_rows / rates.bytes
     per_pass += _KERNEL_SECONDS * launches
-    again = 1 + forward * route.recomputed / model.layers
+    again, relaunched = (1 + share * route.recomputed / model.layers for share in (forward, _RELAUNCH))
     wide = sum(attention.size > LARGEST_HEAD for attention in model.attentions)
 
     seconds = _UPDATE_BYTES[job.optimizer] * trainable(job, model) / rates.bytes
@@ -56,9 +56,9 @@ def step_seconds(
             operations, moved = bitlm_costs.work(model, route, size, list(map(len, some)))
             layers = operations / rates.operations + moved / rates.bytes
         strips = wide * tokens / 512
-        host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 10 * strips)
+        host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 3 * strips)
         targets = sum(int(document.learned.sum()) for document in some)
-        seconds += max(again * layers, again * host, stashed * tokens) + fetched * tokens + per_target * targets
+        seconds += max(again * layers, relaunched * host, stashed * tokens) + fetched * tokens + per_target * targets
     return seconds
 
 
@@ -96,14 +96,10 @@ def _mixing_cost(mixer: AttentionShape | DeltaShape, length: int, kernel: str) -
     return 3 * mixing_operations(mixer, length) / _ATTENTION[kernel] * (1 + _HALF_REACH / reach)
 
 
-def _adapted(job: Job, model: Architecture) -> set[str]:
-    return set(targeted(job.targets, model.all_linears()) if job.method == "lora" else ())
-
-
 def _launches(job: Job, model: Architecture, rates: Rates) -> int:
     """About how many kernels a pass launches, both ways."""
-    chosen = _adapted(job, model)
-    count = sum(14 + 7 * model.sandwich + 12 * isinstance(block.mixer, DeltaShape) for block in model.blocks)
+    chosen = with_adapters(job, model)
+    count = sum(14 + 12 * isinstance(block.mixer, DeltaShape) for block in model.blocks)
     for joined in model.all_linears():
         count += 2 + (job.method == "full") + 2 * len(joined.outputs) * _expands(job, rates)
         if adapted := len(chosen & joined.outputs.keys()):
@@ -113,7 +109,7 @@ def _launches(job: Job, model: Architecture, rates: Rates) -> int:
 
 def _values_moved(job: Job, model: Architecture) -> int:
     """What a token reads and writes outside the big products and attention, both ways."""
-    chosen, values = _adapted(job, model), 0
+    chosen, values = with_adapters(job, model), 0
     for block in model.blocks:
         mixer = block.mixer
         heads = (mixer.heads + 2 * mixer.key_heads) * mixer.size

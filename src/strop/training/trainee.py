@@ -10,7 +10,7 @@ from strop.job import Job, UserError
 from strop.kernels.attention import Layout
 from strop.kernels.loss import Head
 from strop.models import bitlm, loading
-from strop.models.adapters import Adapters, trainable_parameters
+from strop.models.adapters import Adapters, targeted, trainable_parameters
 from strop.models.bitlm_shape import BitShape
 from strop.models.checkpoint import Checkpoint, Tensors
 from strop.models.parameters import Weights
@@ -32,6 +32,10 @@ class Model(Protocol):
     def weight_bytes(self) -> int: ...
 
     def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool, /) -> Tensor: ...
+
+
+def with_adapters(job: Job, model: Architecture) -> set[str]:
+    return set(targeted(job.targets, model.all_linears()) if job.method == "lora" else ())
 
 
 def trainable(job: Job, model: Architecture) -> int:
