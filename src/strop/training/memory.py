@@ -1,10 +1,11 @@
 """How much memory a job takes on a route, from the model's shape alone."""
 
+from collections.abc import Iterator
+
 from strop.job import Job
 from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.strips import MOST_SCORES
 from strop.models.bitlm_shape import BitShape
-from strop.models.decoder import SLICE_TOKENS
 from strop.models.shape import Architecture, Block, DeltaShape
 from strop.training import bitlm_costs
 from strop.training.card import CONTEXT_BYTES, DTYPES
@@ -20,14 +21,13 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     size, tokens = DTYPES[job.dtype].itemsize, min(route.capacity, most_tokens)
 
     # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
-    at_once = min(SLICE_TOKENS / tokens, 1) if route.offload == "all" else 1  # the share of the tokens in an MLP
-    layers = [_kept(job, model, block, route, at_once) for block in model.blocks]
-    if job.method == "lora" and not model.lacking:  # an MLP's product keeps its input only for an adapter
-        chosen = with_adapters(job, model)
-        for index, linears in enumerate(map(model.linears, range(model.layers))):
-            bare = (linears[name] for name in ("gate_up", "down") if not chosen & linears[name].outputs.keys())
-            layers[index] -= at_once * sum(joined.inputs for joined in bare)
-    kept = max(sum(layers[route.recomputed :]), *layers[: route.recomputed], 0)
+    at_once = route.in_mlp(tokens) / tokens
+    mlps = [at_once * values for values in _kept_in_mlps(job, model)]
+    layers = [_kept(job, model, block, route) + mlp for block, mlp in zip(model.blocks, mlps, strict=True)]
+    whole = sum(layers[route.recomputed :])
+    if at_once < 1:  # one slice of one MLP exists at a time
+        whole -= sum(sorted(mlps[route.recomputed :])[:-1])
+    kept = max(whole, *layers[: route.recomputed], 0) * (1.5 if route.plain else 1)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
     working = (2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width) * tokens * size
     if any(attention.size > LARGEST_HEAD for attention in model.attentions):
@@ -64,18 +64,23 @@ def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:
     return others + int(sum(matrices) * _BITS[job.weights] / 8) + max(matrices) * unpacked
 
 
-def _kept(job: Job, model: Architecture, block: Block, route: Route, at_once: float) -> float:
-    """What a layer keeps for its backward pass, in values a token."""
-    mixer, plain = block.mixer, route.eager or route.attention == "plain"
+def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
+    """What a layer keeps for its backward pass outside its MLP, in values a token."""
+    mixer = block.mixer
     q, keys = mixer.heads * mixer.size, mixer.key_heads * mixer.size
     if isinstance(mixer, DeltaShape):
         # Before and after the convolution; the gate, U, the output twice, T and P; and a state for each chunk.
-        mixing = 2 * mixer.channels + 5 * q + q * mixer.size // 64 + 24 * q * plain
+        mixing = 2 * mixer.channels + 5 * q + q * mixer.size // 64 + 24 * q * route.plain
     else:
         heads = q * (1 + mixer.gated) + 2 * keys * (mixer.borrows is None)
         mixing = heads * (1 + mixer.norms) + q * (1 + mixer.gated)
     streams = 4 + 2 * model.sandwich + 2 * bool(model.per_layer_width)
-    values = (
-        streams * model.width + mixing + 3 * at_once * block.mlp_width + 3 * model.per_layer_width + 7 * job.rank + 400
-    )
-    return 1.5 * values if plain else values
+    return streams * model.width + mixing + 3 * model.per_layer_width + 7 * job.rank + 400
+
+
+def _kept_in_mlps(job: Job, model: Architecture) -> Iterator[int]:
+    chosen = with_adapters(job, model)
+    for index, block in enumerate(model.blocks):
+        # A frozen product keeps its input only for an adapter.
+        frozen = [model.linears(index)[name] for name in ("gate_up", "down")] if chosen and not model.lacking else []
+        yield 3 * block.mlp_width - sum(joined.inputs for joined in frozen if not chosen & joined.outputs.keys())

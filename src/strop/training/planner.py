@@ -24,7 +24,7 @@ from strop.training.speed import step_seconds
 
 # More tokens to a pass than this take more memory and no less time: on a CPU, and on a card.
 _PASS_TOKENS = 2048, 16384
-_OFFLOADING = 1.02  # how much faster a route must be, to be worth pinning host memory for its activations
+_OFFLOADING = 1.05  # how much faster a route must seem, to be worth the pinned memory and Python of offloading
 _Ladder = tuple[Route, ...]
 
 
@@ -149,9 +149,8 @@ def _ladders(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens:
     sizes = {blocks(step_rows, blocks(step_rows, rows)) for rows in range(most_rows, 0, -1)}  # passes evenly filled
     apart = bool(card.capability) and not card.unified and not model.lacking
     offloads = ["none"] + ["embeddings"] * bool(apart and model.looked_up and job.method == "lora")
-    counts = range(model.layers + 1)
     ladders = (
-        tuple(dict.fromkeys(route(rows, count, offload) for count in (counts[-1:] if offload == "all" else counts)))
+        tuple(dict.fromkeys(route(rows, count, offload) for count in range(model.layers + 1)))
         for offload in offloads + ["all"] * apart
         for rows in sorted(sizes, reverse=True)
     )

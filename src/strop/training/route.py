@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from strop.job import Plan
+from strop.models.decoder import SLICE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Route:
         return "plain" if self.eager else "triton"
 
     @property
+    def plain(self) -> bool:
+        """Whether attention and the delta rule are PyTorch's."""
+        return self.eager or self.attention == "plain"
+
+    @property
     def graphs(self) -> bool:
         # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
         return self.capturable and not self.recomputed and not self.shards
@@ -35,6 +41,10 @@ class Route:
     def loss_rows(self) -> int:
         """How many rows of logits exist at a time."""
         return 256 if self.eager else 512 if self.recomputed else 4096
+
+    def in_mlp(self, tokens: int) -> int:
+        """How many of a pass's tokens go through an MLP at a time."""
+        return min(tokens, SLICE_TOKENS) if self.offload == "all" else tokens
 
     def kernel(self, lengths: Iterable[int]) -> str:
         """Attention's, for a pass of such documents."""

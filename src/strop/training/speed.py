@@ -21,8 +21,8 @@ _ATTENTION, _HALF_REACH = {"cudnn": 0.66, "triton": 0.43, "plain": 0.34}, 900
 _DELTA_RULE = 0.16
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
 _KERNEL_SECONDS = 2.5e-6  # in which the card fills and drains, for each kernel
-_LAUNCH_SECONDS = 70e-6  # of Python's, for each kernel that no graph replays
-_RELAUNCH = 0.9  # of a layer's time in Python, to recompute it
+_LAUNCH_SECONDS = 63e-6  # of Python's, for each kernel that no graph replays; two hosts took 57 and 70
+_RELAUNCH, _PER_SLICE = 0.9, 0.8  # of a layer's time in Python: to recompute it, and for each further slice of its MLP
 _FETCHED_BYTES = 25e9  # a second, from the host to the card
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
 _UPDATE_BYTES = {"adamw": 38, "adamw8bit": 26}  # to zero, measure and apply the gradient of one weight
@@ -45,6 +45,9 @@ def step_seconds(
         per_target += 8 * model.vocabulary * model.width / route.loss_rows / rates.bytes
     per_pass += _KERNEL_SECONDS * launches
     again, relaunched = (1 + share * route.recomputed / model.layers for share in (forward, _RELAUNCH))
+    # An MLP in slices is recomputed in any layer, and once more in a recomputed one that norms its output.
+    in_mlps = sum(3 * model.width * block.mlp_width for block in model.blocks) / blocks
+    sliced = forward * in_mlps * (1 if model.sandwich else 1 - route.recomputed / model.layers)
     wide = sum(attention.size > LARGEST_HEAD for attention in model.attentions)
 
     seconds = _UPDATE_BYTES[job.optimizer] * trainable(job, model) / rates.bytes
@@ -58,7 +61,9 @@ def step_seconds(
         strips = wide * tokens / 512
         host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 3 * strips)
         targets = sum(int(document.learned.sum()) for document in some)
-        seconds += max(again * layers, relaunched * host, stashed * tokens) + fetched * tokens + per_target * targets
+        more_slices = (tokens - 1) // route.in_mlp(tokens)
+        layers, host = layers * (again + sliced * bool(more_slices)), host * (relaunched + _PER_SLICE * more_slices)
+        seconds += max(layers, host, stashed * tokens) + fetched * tokens + per_target * targets
     return seconds
 
 
