@@ -1,3 +1,7 @@
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import reference
 import tiny
@@ -6,7 +10,7 @@ import torch
 from strop import Job, Plan
 from strop.models.checkpoint import find
 from strop.training.learner import Learner
-from strop.workflows.benchmark import batches
+from strop.workflows.benchmark import batches, peer_mixers
 from strop.workflows.benchmark.arms import Sweep, arms
 from strop.workflows.benchmark.peer_models import import_peer
 from strop.workflows.benchmark.peers import Peer
@@ -66,3 +70,11 @@ def test_varlen_attention_is_that_of_a_mask(tmp_path, family):
 def test_batches_keep_to_their_capacity():
     assert [batch["input_ids"].shape for batch in batches.padded(STEPS[0], 64)] == [(2, 30), (3, 17)]
     assert [lengths for _, lengths in batches.packed(STEPS[0], 64)] == [[30, 30, 4], [17, 9]]
+
+
+def test_the_compiler_leaves_the_choice_of_delta_rule_alone(monkeypatch):
+    for name in ("fla", "fla.modules", "fla.modules.causal_conv1d", "fla.ops", "fla.ops.common"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock())
+    modeling = SimpleNamespace(torch_chunk_gated_delta_rule=lambda x: x + torch.compiler.is_compiling())
+    peer_mixers.use_fla(modeling, 128)
+    assert torch.compile(lambda x: modeling.torch_chunk_gated_delta_rule(x + 1), backend="eager")(torch.zeros(())) == 1

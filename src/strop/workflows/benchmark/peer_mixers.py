@@ -80,3 +80,5 @@ def use_fla(modeling: Any, size: int) -> None:
         return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=options.get("cu_seq_lens_q"))[0].mT
 
     modeling.causal_conv1d_fn = convolve
+    # Under torch.compile 2.11 transformers believes that it is being exported, and takes its slow form of the rule.
+    modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(modeling.torch_chunk_gated_delta_rule)
