@@ -8,9 +8,7 @@ from strop.workflows.benchmark.tables import Record, Row
 # Each line's title, its record, and what picks its jobs there. A line that has no peer yet is left out.
 LINES = [
     ("TinyLlama 1.1B", "short examples", "alpaca", {"weights": "bf16"}),
-    ("Gemma 4 E2B", "NF4, long conversations", "gemma-sft", {}),
     ("Gemma 4 E2B", "NF4, high ranks, worst case", "gemma-sweep", {}),
-    ("Qwen3.5 4B", "rows of 4,096", "hybrid", {}),
     ("Qwen3 0.6B", "all weights, rows of 2,048", "full", {}),
     ("Qwen3 0.6B", "rows of 2,048", "small", {"model": "qwen3_0_6b.json"}),
     ("Qwen3 1.7B", "rows of 2,048", "small", {"model": "qwen3_1_7b.json"}),
@@ -27,7 +25,7 @@ def rivals(record: Record, row: Row) -> list[Row]:
     """The peers' finished rows on the job of `row`. FP8 must beat their 16 bits too."""
     jobs = [row["job"], *[row["job"] | {"weights": "bf16"}] * (row["job"]["weights"] == "fp8")]
     return [
-        each for each in record["rows"] if each["engine"] in PEERS and each["status"] == "ok" and each["job"] in jobs
+        each for each in record["rows"] if each["engine"] != "strop" and each["status"] == "ok" and each["job"] in jobs
     ]
 
 

@@ -19,5 +19,5 @@ keep: 2
 untimed: 2
 engine:
   - strop
-  - liger:micro-batch=2:compile=on
-  - unsloth:micro-batch=2
+  - liger:micro-batch=3:compile=on
+  - unsloth:micro-batch=3

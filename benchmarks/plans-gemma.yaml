@@ -11,6 +11,6 @@ engine:
   - strop:micro-batch=2:recompute=5:offload=embeddings
   - strop:micro-batch=4:recompute=23:offload=embeddings
   - strop:micro-batch=8:recompute=all:offload=none
-  - strop:micro-batch=8:recompute=32:offload=none
+  - strop:micro-batch=8:recompute=30:offload=embeddings
   - strop:micro-batch=8:recompute=28:offload=embeddings
   - strop:micro-batch=8:recompute=26:offload=all

@@ -14,4 +14,4 @@ engine:
   - strop:micro-batch=4:recompute=23:offload=all
   - strop:micro-batch=8:recompute=25:offload=all
   - strop:micro-batch=8:recompute=all:offload=none
-  - strop:micro-batch=8:recompute=22:offload=all
+  - strop:micro-batch=8:recompute=all:offload=all

@@ -3,23 +3,23 @@
     python benchmarks/tables.py            rewrite the tables in README.md and docs/
     python benchmarks/tables.py NAME...    print those of results/NAME.json
 
-A page asks for a table with the line `<!-- table: NAME -->`, and the line `<!-- end of table -->` after it.
+A page asks for a table with the line `<!-- table: NAME... -->`, and the line `<!-- end of table -->` after it.
 The records are also drawn, as docs/speed.svg and docs/predictions.svg.
 """
 
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bars import chart, rivals
+from bars import chart, rivals, speed
 from scatter import plot
 
 from strop.workflows.benchmark.tables import Record, Row, Table, comparison, figure, gib, tabulate
 
 ROOT = Path(__file__).parents[1]
-PLACE = re.compile(r"^(<!-- table: ([\w-]+) -->\n).*?^(<!-- end of table -->)", re.DOTALL | re.MULTILINE)
+PLACE = re.compile(r"^(<!-- table: ([\w -]+) -->\n).*?^(<!-- end of table -->)", re.DOTALL | re.MULTILINE)
 
 
 def against_peers(record: Record, value: Callable[[Row], float], best: Callable) -> Callable[[Row], str]:
@@ -35,18 +35,29 @@ def against_peers(record: Record, value: Callable[[Row], float], best: Callable)
 def of_bench(record: Record) -> Table:
     columns = {
         "tokens/s": figure("tokens_per_second", ",.0f"),
-        "of the best peer": against_peers(record, lambda row: row["tokens_per_second"], max),
+        "of the best peer": against_peers(record, speed, max),
         "of the limit": figure("share_of_limit", ".0%"),
         "peak GiB": gib("peak_bytes"),
-        "first step, s": figure("first_step_seconds", ".1f"),
         "agrees": lambda row: {True: "yes", False: "no", None: "-"}[row["agrees"]],
     }
-    done = [row for row in record["rows"] if row["status"] == "ok"]
-    if all(row["engine"] == "strop" and row["job"] == done[0]["job"] for row in done) and done[1:]:  # plans of one job
-        fastest = max(row["tokens_per_second"] for row in done)
-        columns = {name.replace("best peer", "fastest"): cell for name, cell in columns.items()}
-        columns["of the fastest"] = figure("tokens_per_second", ".1%", fastest)
+    if all(row["engine"] == "strop" for row in record["rows"]):
+        del columns["of the best peer"], columns["agrees"]
     return tabulate(record["rows"], columns)
+
+
+def of_plans(record: Record) -> Table:
+    """Each record's first row, which is the planner's choice, beside the other plans of its job."""
+
+    def others(row: Row, status: str) -> list[Row]:
+        return [other for other in record["rows"] if other["job"] == row["job"] and other["status"] == status]
+
+    columns = {
+        "the chosen plan, tokens/s": figure("tokens_per_second", ",.0f"),
+        "of the fastest": lambda row: f"{speed(row) / max(map(speed, others(row, 'ok'))):.1%}",
+        "plans that fit": lambda row: str(len(others(row, "ok"))),
+        "that did not": lambda row: str(len(others(row, "oom"))),
+    }
+    return tabulate([row for row in record["rows"] if ":" not in row["label"]], columns)
 
 
 def of_startup(record: Record) -> Table:
@@ -68,7 +79,7 @@ def of_breakdown(record: Record) -> Table:
     def share(kind: str) -> Callable[[Row], str]:
         return lambda row: f"{row['seconds_by_kind'].get(kind, 0) / row['step_seconds']:.0%}"
 
-    kinds = dict.fromkeys(kind for row in record["rows"] for kind in row.get("seconds_by_kind", ()))
+    kinds = [kind for kind in record["rows"][0]["seconds_by_kind"] if kind != "unlabelled"]
     columns = {"step, ms": figure("step_seconds", ",.1f", 0.001)} | {kind: share(kind) for kind in kinds}
     return tabulate(record["rows"], columns)
 
@@ -96,11 +107,14 @@ def of_whole_run(record: Record) -> Table:
         "seconds": figure("seconds", ",.1f"),
         "predicted over those": over_measured("seconds"),
         "tokens/s": figure("tokens_per_second", ",.0f"),
-        "in `bench`": figure("bench_tokens_per_second", ",.0f"),
-        "speed, second tenth to last": drift("tokens_per_second"),
-        "memory": drift("peak_bytes"),
-        "host memory": drift("peak_host_bytes"),
     }
+    if any("bench_tokens_per_second" in row for row in record["rows"]):
+        columns |= {
+            "in `bench`": figure("bench_tokens_per_second", ",.0f"),
+            "speed, second tenth to last": drift("tokens_per_second"),
+            "memory": drift("peak_bytes"),
+            "host memory": drift("peak_host_bytes"),
+        }
     return tabulate(record["rows"], columns)
 
 
@@ -130,17 +144,31 @@ TABLES = {
 }
 
 
-def markdown(name: str, results: Path = ROOT / "benchmarks/results") -> str:
-    record = json.loads((results / f"{name}.json").read_bytes())
+def joined(names: Sequence[str], results: Path) -> Record:
+    """Records of one kind and card as one. Where there are several, each row goes by its record's name."""
+    records = {name: json.loads((results / f"{name}.json").read_bytes()) for name in names}
+    if len({(record["kind"], str((record.get("card") or {}).get("name"))) for record in records.values()}) > 1:
+        raise ValueError(f"{' and '.join(names)} differ in kind or card")
+    rows = [
+        row | {"label": row["label"].replace("strop", name, bool(names[1:]))}
+        for name, record in records.items()
+        for row in record["rows"]
+    ]
+    return records[names[0]] | {"rows": rows}
+
+
+def markdown(names: str, results: Path = ROOT / "benchmarks/results") -> str:
+    record, plans = joined(names.split(), results), names.startswith("plans-")
     if record["kind"] == "choices":  # whose rows are no engines
         return of_choices(record).markdown() + "\n"
-    table = TABLES[record["kind"]](record)
+    table = (of_plans if plans else TABLES[record["kind"]])(record)
     table = Table(table.heads, [[f"`{label}`", *cells] for label, *cells in table.rows])
     used = {"torch", "transformers"} | {row["engine"].replace("liger", "liger_kernel") for row in record["rows"]}
     versions = ", ".join(f"{library} {number}" for library, number in record["versions"].items() if library in used)
     random = ", random weights" * any(row["random_weights"] for row in record["rows"])
     lines = [f"{record['card']['name']}{random}; {versions}.", record.get("verdict")]
-    lines += [f"`{row['label']}` failed: `{row['error'][-200:].strip()}`" for row in record["rows"] if row["error"]]
+    failed = [row for row in record["rows"] if row["error"] and not (plans and row["status"] == "oom")]
+    lines += [f"`{row['label']}` failed: `{row['error'][-200:].strip()}`" for row in failed]
     return f"{table.markdown()}\n\n{' '.join(' '.join(filter(None, lines)).split())}\n"
 
 
