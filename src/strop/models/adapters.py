@@ -24,7 +24,7 @@ def targeted(targets: Sequence[str], linears: Iterable[Joined]) -> list[str]:
     chosen: set[str] = set()
     for target in (word.strip() for text in targets for word in text.split(",") if word.strip()):
         if target in _GROUPS:
-            matches = [name for name in names if re.search(_GROUPS[target], name)]
+            matches = list(filter(re.compile(_GROUPS[target]).search, names))
         else:
             matches = [name for name in names if f".{name}".endswith(f".{target}")]
         if not matches:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -145,8 +146,12 @@ class Architecture:
             linears["per_layer_out"] = Joined(small, {f"{layer}per_layer_projection": self.width})
         return linears
 
+    @cached_property
+    def linears_by_layer(self) -> list[dict[str, Joined]]:
+        return [self.linears(index) for index in range(self.layers)]
+
     def all_linears(self) -> Iterator[Joined]:
-        return (joined for index in range(self.layers) for joined in self.linears(index).values())
+        return (joined for linears in self.linears_by_layer for joined in linears.values())
 
     def tensors(self, index: int) -> Named:
         """A layer's tensors, its linear layers aside."""
@@ -189,7 +194,7 @@ class Architecture:
             shapes |= {f"{name}.bias": (outputs,) for name, outputs in joined.outputs.items() if joined.bias}
         return shapes
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(map(prod, self.shapes().values()))
 

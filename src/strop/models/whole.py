@@ -50,7 +50,7 @@ def load_whole(model: Architecture, checkpoint: Checkpoint, seed: int, storage: 
     shapes |= dict.fromkeys(ends, shapes.pop(model.embedding))
     tables = [*ends, *(key for key, part in parts.items() if part == "table")]
     exact = [key for key, part in parts.items() if part in IN_FP32]
-    layers = [[joined.keys for joined in model.linears(index).values()] for index in range(model.layers)]
+    layers = [[joined.keys for joined in linears.values()] for linears in model.linears_by_layer]
     parameters = weights_for(shapes, storage, tables, layers, exact)
     if tensors:
         # Towers for images and sound, and the like. A second copy of a tied matrix would go stale.

@@ -50,7 +50,7 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
 
 def _weights(job: Job, model: Architecture, route: Route, size: int) -> int:
     if route.shards:
-        layers = [] if model.lacking else [sum(j.size for j in model.linears(i).values()) for i in range(model.layers)]
+        layers = [] if model.lacking else [sum(j.size for j in each.values()) for each in model.linears_by_layer]
         # Whole, with their gradients: what is in no layer's matrices, and two layers. Then a sum on its way.
         whole = model.parameters - sum(layers) + 2 * max(layers, default=0)
         return whole * (size + 4) + (model.parameters * size * (size < 4) + 4 * whole) // route.shards
@@ -80,7 +80,7 @@ def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
 
 def _kept_in_mlps(job: Job, model: Architecture) -> Iterator[int]:
     chosen = with_adapters(job, model)
-    for index, block in enumerate(model.blocks):
+    for block, linears in zip(model.blocks, model.linears_by_layer, strict=True):
         # A frozen product keeps its input only for an adapter.
-        frozen = [model.linears(index)[name] for name in ("gate_up", "down")] if chosen and not model.lacking else []
+        frozen = [linears["gate_up"], linears["down"]] if chosen and not model.lacking else []
         yield 3 * block.mlp_width - sum(joined.inputs for joined in frozen if not chosen & joined.outputs.keys())
