@@ -1,6 +1,8 @@
 import json
+from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 
@@ -68,3 +70,14 @@ def test_data_gives_the_real_lengths_and_measuring_real_steps(tmp_path):
 def test_mistakes(config, capsys, flags, message):
     assert main(["plan", config, *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["table", "array", "endless"])
+def test_rows_from_python_are_planned_as_a_list_of_them_is(small_job, kind):
+    rows = [{"prompt": f"Question {n}", "completion": "An answer"} for n in range(6)]
+    make = {"table": pytest.importorskip("pandas").DataFrame, "array": np.array, "endless": cycle}[kind]
+    jobs = (strop.Job(small_job.model, data, max_rows=6, seq_len=64) for data in (rows, make(rows)))
+    listed, other = (strop.plan(job, gpu="l4") for job in jobs)
+    assert other == listed
+    with pytest.raises(strop.UserError, match="both say what to measure"):
+        strop.Job(small_job.model, rows, holdout=0.5, eval_data=make(rows))

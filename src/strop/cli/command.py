@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from strop.job import Job, Plan, UserError
 from strop.job.errors import suggestion
 from strop.job.file import read_options
+from strop.job.job import RIVALS
 from strop.job.planning import Planning
 from strop.job.settings import alternatives, checked, flag
 from strop.workflows.benchmark.arms import Repeats, Sweep, Timing
@@ -57,16 +58,15 @@ def parse(command: Command, arguments: Sequence[str]) -> tuple[list[Any], bool]:
         if field.default is MISSING and name not in values:
             parser.error(f"{name.upper() if name in command.positional else flag(name)} is missing")
     groups = command.settings.values()
-    return [group(**{f.name: values[f.name] for f in fields(group) if f.name in values}) for group in groups], bool(
-        namespace.json
-    )
+    settings = [group(**{f.name: values[f.name] for f in fields(group) if f.name in values}) for group in groups]
+    return settings, namespace.json
 
 
 def _configured(path: str, declared: Mapping[str, Field[Any]], given: Mapping[str, Any]) -> dict[str, Any]:
     # Any command takes a whole job file or recipe, and uses the part that applies to it.
     known = {*declared, "out", *(field.name for group in _SHARED for field in fields(group))}
     overridden = set(given)
-    for rivals in ({"epochs", "steps"}, {"holdout", "eval_data"}):  # a flag also wins over the other way to say it
+    for rivals in RIVALS:
         if rivals & overridden:
             overridden |= rivals
     values = {}

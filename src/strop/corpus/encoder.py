@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from strop.corpus.conversation import BadRow, Conversation, Refused, Text
-from strop.corpus.jsontext import parse
+from strop.corpus.conversation import BadRow, Conversation, Text
+from strop.corpus.jsontext import content
 from strop.corpus.rows import Row
 from strop.corpus.shapes import Columns, interpret
 from strop.corpus.template import Template
 from strop.corpus.vocabulary import Vocabulary
-from strop.job import UserError
 
 # A document in the making: its ids, and a byte for each that says whether it is learned.
 Draft = tuple[list[int], bytearray]
@@ -83,22 +82,16 @@ class Encoder:
             try:
                 self._add(row, result)
             except BadRow as error:
-                if isinstance(error, Refused):
-                    raise UserError(f"{row.place}: {error}") from None
-                if not self.recipe.skip_bad_rows:
-                    raise UserError(f"{row.place}: {error} --skip-bad-rows leaves such rows out.") from None
+                row.stop_unless_skipped(error, self.recipe.skip_bad_rows)
                 result.count("dropped", "cannot be read", row, f": {error}")
         return result
 
     def _add(self, row: Row, result: Encoded) -> None:
-        if isinstance(row.value, BadRow):
-            raise row.value
         item: Conversation | Text
         if isinstance(row.value, Text):
             item, shape = row.value, "text=(the whole file)"
         else:
-            value = parse(row.value) if isinstance(row.value, str) else row.value
-            item, shape = interpret(value, self.recipe.columns, self._template.before_input)
+            item, shape = interpret(content(row), self.recipe.columns, self._template.before_input)
         notes: set[str] = set()
         if isinstance(item, Text):
             examples, lack = [[window] for window in self._windows(item)], "have no text"

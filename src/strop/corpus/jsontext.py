@@ -58,6 +58,13 @@ def parse(text: str, what: str = "the row") -> Any:
     return value
 
 
+def content(row: Row) -> Any:
+    """What the row holds: raw text, or JSON's values."""
+    if isinstance(row.value, BadRow):
+        raise row.value
+    return parse(row.value) if isinstance(row.value, str) else row.value
+
+
 def _invalid(text: str, error: ValueError, what: str) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"{what} holds a number with thousands of digits. Put it in quotes."

@@ -12,6 +12,14 @@ _MOST_EPOCHS_SEARCHED = 100
 _BLOCK = 2**19  # places of an epoch that are worked out at a time
 
 
+def held_back(count: int, share: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The examples that are trained on, and those that are not: at least one, unless the share is zero."""
+    # NumPy promises the stream of RandomState for good, so a resumed run gets the same split after an upgrade.
+    order = np.random.RandomState(np.random.MT19937(seed)).permutation(count)
+    withheld = max(1, round(share * count)) if share else 0
+    return np.sort(order[withheld:]), np.sort(order[:withheld])
+
+
 def step_count(job: Job, count: int) -> int:
     """How many steps `job` takes on `count` examples."""
     # Rounded first, since 0.1 epochs of 30 steps come to a hair over 3.

@@ -7,11 +7,10 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 from strop.corpus.conversation import BadRow, Refused, Text
-from strop.corpus.jsontext import parse
+from strop.corpus.jsontext import content
 from strop.corpus.rows import Row
 from strop.corpus.shapes import Columns, interpret
 from strop.corpus.vocabulary import BETWEEN_WORDS, NOT_TEXT
-from strop.job import UserError
 
 PASSAGE = 2**14  # characters, or up to twice as many
 # Where to cut, best first. The last two can change the tokens beside them, but never the text.
@@ -57,9 +56,7 @@ class Reader:
         if isinstance(row.value, Text):
             return row.value.text
         try:
-            if isinstance(row.value, BadRow):
-                raise row.value
-            item, shape = interpret(parse(row.value) if isinstance(row.value, str) else row.value, self.columns, "")
+            item, shape = interpret(content(row), self.columns, "")
             if not isinstance(item, Text):
                 raise Refused(
                     f"this is a conversation ({shape}), and token files hold raw text. "
@@ -68,11 +65,8 @@ class Reader:
             if not item.text.isascii() and _SURROGATE.search(item.text):
                 raise BadRow(NOT_TEXT)
             return item.text
-        except Refused as error:
-            raise UserError(f"{row.place}: {error}") from None
         except BadRow as error:
-            if not self.skip_bad_rows:
-                raise UserError(f"{row.place}: {error} --skip-bad-rows leaves such rows out.") from None
+            row.stop_unless_skipped(error, self.skip_bad_rows)
             return ""
 
     def _drop(self, place: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from strop.corpus import store
 from strop.corpus.cache import cached
 from strop.corpus.encoder import Recipe
+from strop.corpus.order import held_back
 from strop.corpus.progress import printable, shown
 from strop.corpus.shapes import named_columns
 from strop.corpus.sources import UNMIXED, all_rows, locate, sources, token_places
@@ -77,13 +78,13 @@ def _counts(examples: Examples) -> str:
 
 def check(job: Job) -> None:
     """Refuse what can be seen to be wrong without reading the data."""
-    if isinstance(job.data, tuple) and not job.data:
+    if job.data == ():
         raise UserError("DATA is missing. Give a file, a folder or a Hub data set.")
     train, held_out = (token_places(data) for data in (job.data, job.eval_data))
     for data, tokens in ((job.data, train), (job.eval_data, held_out)):
         if not tokens:
             locate(data)
-    if _has_eval_data(job) and bool(train) != bool(held_out):
+    if job.eval_data != () and bool(train) != bool(held_out):
         other = "--eval-data" if train else "DATA"
         raise UserError(f"{(train or held_out)[0]} holds tokens, and {other} does not. {UNMIXED}")
     if train and job.columns:
@@ -95,10 +96,6 @@ def check(job: Job) -> None:
 def prepare(job: Job) -> Prepared:
     check(job)
     return _from_tokens(job) if token_places(job.data) else _from_rows(job)
-
-
-def _has_eval_data(job: Job) -> bool:
-    return not isinstance(job.eval_data, tuple) or bool(job.eval_data)
 
 
 def _from_tokens(job: Job) -> Prepared:
@@ -126,17 +123,14 @@ def _from_rows(job: Job) -> Prepared:
         if f"{part}=" not in shapes:  # some rows may lack a system prompt and its like, but not all
             raise UserError(printable(f"--columns names {column!r}, but no row has it. They have {shapes:.200}."))
     held_out, reports, split = None, [report], b""
-    if _has_eval_data(job):
+    if job.eval_data != ():
         held_out, eval_report = _stored(job.eval_data, None, recipe)
         reports.append(eval_report)
     elif job.holdout:
-        count = max(1, round(job.holdout * len(train)))
-        if count >= len(train):
+        kept, withheld = held_back(len(train), job.holdout, job.seed)
+        if not len(kept):
             raise UserError(f"--holdout {job.holdout:g} leaves none of {len(train)} examples to train on. Lower it.")
-        # NumPy promises the stream of RandomState for good, so a resumed run gets the same split after an upgrade.
-        order = np.random.RandomState(np.random.MT19937(job.seed)).permutation(len(train))
-        withheld = np.sort(order[:count])
-        train, held_out, split = train.subset(np.sort(order[count:])), train.subset(withheld), withheld.tobytes()
+        train, held_out, split = train.subset(kept), train.subset(withheld), withheld.tobytes()
     return Prepared(
         train,
         held_out,

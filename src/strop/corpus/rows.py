@@ -7,7 +7,9 @@ from datetime import date, time
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from strop.corpus.conversation import BadRow, Text
+from strop.corpus.conversation import BadRow, Refused, Text
+from strop.corpus.progress import printable
+from strop.job import UserError
 
 MOST_CHARACTERS = 2**24
 MOST_LEVELS = 64
@@ -28,6 +30,12 @@ class Row(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.source} {self.number}"
+
+    def stop_unless_skipped(self, error: BadRow, skip_bad_rows: bool) -> None:
+        if isinstance(error, Refused):
+            raise UserError(printable(f"{self.place}: {error}")) from None
+        if not skip_bad_rows:
+            raise UserError(printable(f"{self.place}: {error} --skip-bad-rows leaves such rows out.")) from None
 
 
 def undecoded(text: str) -> re.Match[str] | None:

@@ -116,8 +116,6 @@ def _file(name: str, path: Path) -> Source:
 
 
 def _given(name: str, data: Iterable[Any], max_rows: int | None, key: Any = None) -> Source:
-    if hasattr(data, "iterrows"):  # a pandas table would give the names of its columns
-        data = data.to_dict("records")  # type: ignore[attr-defined]
     from_arrow = type(data).__module__.startswith("datasets.")
     if isinstance(data, Iterator) or not hasattr(data, "__len__"):  # it is read twice
         data = list(islice(data, max_rows))

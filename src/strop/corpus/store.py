@@ -141,6 +141,5 @@ def load(folder: Path) -> tuple[Stored, dict[str, Any]]:
     )
     chosen = np.arange(report["examples"])
     ids, learned = arrays["ids"], arrays["learned"]
-    return Stored(
-        ids, learned, first_token, first_document, arrays["digests"], arrays["learned_counts"], chosen
-    ), report
+    stored = Stored(ids, learned, first_token, first_document, arrays["digests"], arrays["learned_counts"], chosen)
+    return stored, report

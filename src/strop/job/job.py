@@ -1,7 +1,8 @@
 """The job: what is learned."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
 from typing import Any, Literal
 
 from strop.job.errors import UserError
@@ -9,6 +10,8 @@ from strop.job.settings import Settings, option
 from strop.job.source import bare_config
 
 ADAPTER_OPTIONS = ("rank", "alpha", "dropout", "targets")
+# Pairs of ways to say one thing. A flag or a sweep for one wins over a file's value for the other.
+RIVALS = {"epochs", "steps"}, {"holdout", "eval_data"}
 Weights = Literal["bf16", "nf4", "figquant", "figquant-classic", "fp8"]
 # Names of files, folders or Hub data sets; or, from Python, the rows themselves.
 Data = tuple[str, ...] | Iterable[Mapping[str, Any]]
@@ -79,3 +82,10 @@ class Job(Settings):
     @property
     def lora_alpha(self) -> float:
         return 2.0 * self.rank if self.alpha is None else self.alpha
+
+
+def rereadable(job: Job) -> Job:
+    """With the rows of any iterator kept, as far as the job reads them."""
+    if isinstance(job.data, Iterator):
+        job = replace(job, data=list(islice(job.data, job.max_rows)))
+    return replace(job, eval_data=list(job.eval_data)) if isinstance(job.eval_data, Iterator) else job

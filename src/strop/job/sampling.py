@@ -51,8 +51,12 @@ class Evaluating(Answering):
     temperature: tuple[float, ...] = option(
         (), help="one or more; 0 is greedy (default: as the generation config says, else 0)", at_least=0, at_most=100
     )
-    top_k: int | None = option(None, help="0 keeps all (default: as the generation config says, else 0)", at_least=0)
-    top_p: float | None = option(None, help="(default: as the generation config says, else 1)", above=0, at_most=1)
+    top_k: int | None = option(
+        None, help="draw among this many tokens; 0 keeps all (default: the generation config's, else 0)", at_least=0
+    )
+    top_p: float | None = option(
+        None, help="and among the likeliest that add up to this (default: likewise, else 1)", above=0, at_most=1
+    )
     weights: Weights | None = option(
         None, help="how the base's weights are stored (default: as in training, else bf16)"
     )

@@ -70,6 +70,10 @@ def _convert(kind: Any, value: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif hasattr(value, "iterrows"):  # a pandas table, which would give the names of its columns
+        value = value.to_dict("records")
+    elif hasattr(value, "tolist"):  # NumPy's arrays compare value by value
+        value = value.tolist()
     if origin is Literal and value in arguments:
         return value
     if origin is tuple:

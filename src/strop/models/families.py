@@ -27,10 +27,8 @@ _MULTIMODAL = ("qwen3_5", "gemma4")
 def architecture(config: Config, name: str) -> Architecture:
     """The native decoder for a config; or if it lacks a feature of that, the model as transformers builds it."""
     quantisation = config.get("quantization_config") or {}
-    if (
-        isinstance(quantisation, dict)
-        and (method := quantisation.get("quant_method", "bitsandbytes")) != "bitsandbytes"
-    ):
+    method = quantisation.get("quant_method", "bitsandbytes") if isinstance(quantisation, dict) else "bitsandbytes"
+    if method != "bitsandbytes":
         raise UserError(f"{name} is quantised by {method}, which strop cannot read. Give the model it was made from.")
     try:
         return _native(config)

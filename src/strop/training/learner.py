@@ -62,9 +62,8 @@ class Learner:
         self.job = job = replace(job, dtype=self.card.arithmetic(job.dtype), lr=job.peak_rate)  # type: ignore[arg-type]
         trainee.check_method(job, checkpoint)
         self.architecture = model = architecture(checkpoint.config, checkpoint.name)
-        if job.seq_len > (
-            steady := min(map(rope.steady_until, (each.rope for each in model.attentions)), default=math.inf)
-        ):
+        steady = min((rope.steady_until(each.rope) for each in model.attentions), default=math.inf)
+        if job.seq_len > steady:
             raise UserError(
                 f"{checkpoint.name} changes its rope scaling beyond {steady} tokens. Use --seq-len {steady} or less."
             )
@@ -215,9 +214,8 @@ class Learner:
                 return work(self._passes)
             except RuntimeError as error:
                 # Graphs, cuBLAS and Triton take memory outside PyTorch's allocator, and have errors of their own.
-                if not isinstance(error, torch.OutOfMemoryError) and not re.search(
-                    "out of memory|ALLOC_FAILED", str(error)
-                ):
+                outside = re.search("out of memory|ALLOC_FAILED", str(error))
+                if not (outside or isinstance(error, torch.OutOfMemoryError)):
                     raise
                 self._passes = None
             gc.collect()

@@ -21,16 +21,8 @@ from strop.training.folder import ADAPTER, ADAPTER_CONFIG
 _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),  # the tensors say the same
-    *(
-        "task_type",
-        "fan_in_fan_out",
-        "inference_mode",
-        "auto_mapping",
-        "peft_version",
-        "megatron_core",
-        "qalora_group_size",
-        "eva_config",
-    ),
+    *("task_type", "fan_in_fan_out", "inference_mode", "auto_mapping", "peft_version"),
+    *("megatron_core", "qalora_group_size", "eva_config"),
 }
 _HARMLESS: dict[str, list[Any]] = {
     "peft_type": ["LORA"],

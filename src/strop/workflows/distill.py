@@ -9,8 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from strop.corpus.order import held_back
 from strop.corpus.prepare import check
 from strop.job import Job, Plan, RunError, UserError
 from strop.job.errors import Interrupted
@@ -105,12 +104,10 @@ def _trainable(job: Job, subject: Trained, plan: Plan) -> Job:
 def _split(job: Job, subject: Trained) -> tuple[list[Prompt], list[Prompt], dict[str, int]]:
     """The prompts to learn from, those that are held out, and counts of both and of the rest."""
     prompts, counts = read_prompts(job.data, job.max_rows, job, subject)
-    if not isinstance(job.eval_data, tuple) or job.eval_data:
+    if job.eval_data != ():
         held_out, _ = read_prompts(job.eval_data, None, job, subject)
     else:
-        order = np.random.RandomState(np.random.MT19937(job.seed)).permutation(len(prompts))
-        count = max(1, round(job.holdout * len(prompts))) if job.holdout else 0
-        held_out = [prompts[index] for index in np.sort(order[:count])]
+        held_out = [prompts[index] for index in held_back(len(prompts), job.holdout, job.seed)[1]]
     withheld = {prompt.key for prompt in held_out}
     learned = [prompt for prompt in prompts if prompt.key not in withheld]
     if not learned:

@@ -1,7 +1,7 @@
 """Measure a model on data: its loss, and its answers where they can be scored. A run stands beside its base model."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from strop.corpus.prepare import check
 from strop.corpus.sources import token_places
 from strop.job import Job, Plan, UserError
+from strop.job.job import rereadable
 from strop.job.sampling import Evaluating, Task
 from strop.job.source import bare_config, fetch
 from strop.models.checkpoint import Checkpoint, find
@@ -31,8 +32,7 @@ def eval(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     """Measure the job's model on the job's data. `options` are the command's own flags."""
     asked = Evaluating(**options)
     check(job)
-    data = list(job.data) if isinstance(job.data, Iterator) else job.data  # it is read more than once
-    job, model = replace(job, data=data, holdout=0.0, eval_data=()), find(job.model)
+    job, model = rereadable(replace(job, holdout=0.0, eval_data=())), find(job.model)
     path = fetch(job.model, [JOB]) / JOB
     run = read_job(path) if path.is_file() else Job(job.model)
     weights = asked.weights or (run.weights if job.weights == Job.weights else job.weights)

@@ -1,13 +1,13 @@
 """Whether a job fits, how long it takes and what it costs, from the model's config alone."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from strop.corpus.prepare import check
 from strop.job import Job, Plan, UserError
+from strop.job.job import rereadable
 from strop.job.planning import Planning
 from strop.models.checkpoint import find
 from strop.models.families import architecture
@@ -18,7 +18,6 @@ from strop.training.memory import estimate
 from strop.training.rates import Rates, from_sheet
 from strop.training.speed import step_seconds
 from strop.training.trainee import check_method, trainable
-from strop.workflows.benchmark.arms import Sweep, arms
 from strop.workflows.benchmark.processes import holding_card, run_one
 from strop.workflows.planning.measure import measured
 from strop.workflows.planning.probe import timed
@@ -45,8 +44,7 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
         log.warning(f"--seq-len {job.seq_len} is more than the {model.context:,} tokens that the model was made for.")
     counts = {"parameters": model.parameters, "trainable_parameters": trainable(job, model)}
 
-    if isinstance(job.data, Iterator) or isinstance(job.eval_data, Iterator):  # they are read again, and elsewhere
-        job = arms(job, plan, Sweep())[0].job
+    job = rereadable(job)
     whole = work(job, asked.tokens)
     rows = [_predict(job, plan, model, whole, *from_sheet(name)) for name in asked.gpu]
     if not rows:

@@ -39,8 +39,7 @@ class _Projection:
 def quantize(job: Job, weights: Sequence[str] = Quantizing.weights, tokens: int = Quantizing.tokens) -> dict[str, Any]:
     """Measure each format of `weights` on the job's model, and on the first `tokens` of its data if it has any."""
     asked = Quantizing(weights, tokens)  # type: ignore[arg-type]
-    has_data = not isinstance(job.data, tuple) or bool(job.data)
-    if has_data:
+    if has_data := job.data != ():
         check(job)
     checkpoint = find(job.model)
     if checkpoint.adapter:

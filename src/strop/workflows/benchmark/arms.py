@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
 from math import prod
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from strop.job import Job, Plan, UserError
 from strop.job.errors import suggestion
+from strop.job.job import RIVALS, rereadable
 from strop.job.settings import Settings, option
 
 BITLM_ENGINES = ("plain", "flex")
@@ -91,9 +92,9 @@ def arms(job: Job, plan: Plan, asked: Sweep) -> list[Arm]:
     engines = [_engine(text) for text in asked.engine]
     if len(engines) * prod(map(len, axes)) > MOST_ARMS:
         raise UserError(f"--sweep and --engine give more than {MOST_ARMS:,} rows. Sweep fewer values.")
-    for name in ("data", "eval_data"):  # every arm reads the rows anew
-        if isinstance(rows := getattr(job, name), Iterator):
-            job = replace(job, **{name: list(rows)})  # type: ignore[arg-type]
+    # Every arm reads the rows anew, and one with a limit of its own may read further.
+    further = "max_rows" in names or any("max_rows" in own for _, own in engines)
+    job = replace(rereadable(replace(job, max_rows=None) if further else job), max_rows=job.max_rows)
 
     found: list[Arm] = []
     for points, (engine, own) in product(product(*axes), engines):
@@ -122,7 +123,7 @@ def _arm(engine: str, job: Job, plan: Plan, changes: Mapping[str, str]) -> Arm:
     of: dict[type, dict[str, Any]] = {Job: {}, Plan: {}, Tuning: {}}
     for name, value in changes.items():
         of[_OWNERS[name]][name] = value.split() if name == "betas" else value
-    for rivals in ({"epochs", "steps"}, {"holdout", "eval_data"}):  # as a flag does, it wins over the other spelling
+    for rivals in RIVALS:
         if rivals & changes.keys():
             of[Job] = {name: getattr(Job, name) for name in rivals} | of[Job]
     shown = {name: bare(value) if _OWNERS[name] is Job else value for name, value in changes.items()}

@@ -137,9 +137,8 @@ class Endpoint:
                 raise _Failed(f"the answer ended with finish_reason {self._quoted(str(ending))}")
             if not text + reasoning and tries < _EMPTY_TRIES:
                 raise _Failed("the answer is empty")
-            return Answer(
-                text, ending == "length", tokens if isinstance(tokens, int) else None, reasoning
-            ), read or None
+            answer = Answer(text, ending == "length", tokens if isinstance(tokens, int) else None, reasoning)
+            return answer, read or None
 
         return self._tried(ask, PAUSES, stop)
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from strop.corpus.conversation import BadRow, Conversation, Refused, Text
-from strop.corpus.jsontext import parse
+from strop.corpus.jsontext import content
 from strop.corpus.messages import absent, listed
-from strop.corpus.progress import printable
 from strop.corpus.rows import Row
 from strop.corpus.shapes import Columns, interpret, named_columns
 from strop.corpus.sources import all_rows, sources
@@ -47,9 +46,7 @@ def read_prompts(data: Data, max_rows: int | None, job: Job, subject: Trained) -
             prompt = _prompt(row, columns, subject)
             counts["repeated"] += prompts.setdefault(prompt.key, prompt) is not prompt
         except BadRow as error:
-            if isinstance(error, Refused) or not job.skip_bad_rows:
-                cure = "" if isinstance(error, Refused) else " --skip-bad-rows leaves such rows out."
-                raise UserError(printable(f"{row.place}: {error}{cure}")) from None
+            row.stop_unless_skipped(error, job.skip_bad_rows)
             if not counts["unreadable"]:
                 log.warning("Rows that cannot be read are left out. The first is %s: %s", row.place, error)
             counts["unreadable"] += 1
@@ -71,9 +68,7 @@ def _by_line(row: Row) -> Iterator[Row]:
 
 
 def _prompt(row: Row, columns: Columns, subject: Trained) -> Prompt:
-    if isinstance(row.value, BadRow):
-        raise row.value
-    value = parse(row.value) if isinstance(row.value, str) else row.value
+    value = content(row)
     conversation = _conversation({"prompt": value} if isinstance(value, str) else value, columns, subject)
     messages, reference = list(conversation.messages), None
     if conversation.tools or any("tool_calls" in each or each["role"] == "tool" for each in messages):
