@@ -78,7 +78,9 @@ def test_interpreted_kernels_give_pefts_gradients(tmp_path, monkeypatch, family,
 
 
 @pytest.mark.usefixtures("interpreted")
-@pytest.mark.parametrize(("family", "changes"), [("gemma4", tiny.GEMMA_SMALL), ("qwen3_5", tiny.QWEN35)])
+@pytest.mark.parametrize(
+    ("family", "changes"), [pytest.param("gemma4", tiny.GEMMA_SMALL, marks=pytest.mark.slow), ("qwen3_5", tiny.QWEN35)]
+)
 def test_interpreted_kernels_give_the_gradient_of_every_weight(tmp_path, monkeypatch, family, changes):
     monkeypatch.setattr("strop.models.decoder.SLICE_TOKENS", 8)
     job = Job(tiny.checkpoint(tmp_path, family, **changes), method="full", seq_len=32, dtype="fp32")
@@ -88,7 +90,10 @@ def test_interpreted_kernels_give_the_gradient_of_every_weight(tmp_path, monkeyp
     assert max(error(ours[key], truth[key]) for key in truth) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "changes", "alone"), [("qwen3", {}, 4), ("gemma4", tiny.GEMMA_SMALL, None)])
+@pytest.mark.parametrize(
+    ("family", "changes", "alone"),
+    [("qwen3", {}, 4), pytest.param("gemma4", tiny.GEMMA_SMALL, None, marks=pytest.mark.slow)],
+)
 def test_interpreted_fp8_is_the_plain_form_and_mostly_rounded_in_passing(tmp_path, request, family, changes, alone):
     job, batch = Job(tiny.checkpoint(tmp_path, family, **changes), seq_len=32, dtype="fp32"), documents([4, 2])
     exact, plain = (gradients(reference.learner(replace(job, weights=w), Plan()), batch) for w in ("bf16", "fp8"))
