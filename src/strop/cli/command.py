@@ -3,7 +3,8 @@
 import argparse
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields, make_dataclass
+from dataclasses import field as declare
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from strop.job import Job, Plan, UserError
@@ -11,7 +12,7 @@ from strop.job.errors import suggestion
 from strop.job.file import read_options
 from strop.job.job import RIVALS
 from strop.job.planning import Planning
-from strop.job.settings import alternatives, checked, flag
+from strop.job.settings import Settings, alternatives, checked, flag
 from strop.workflows.benchmark.arms import Repeats, Sweep, Timing
 
 log = logging.getLogger("strop")
@@ -33,6 +34,12 @@ class Command:
     show: Callable[[dict[str, Any]], None]
     # Whether a result that was printed in full should end with status 1 all the same.
     failed: Callable[[dict[str, Any]], bool] = lambda result: False
+
+
+def part_of_job(names: Sequence[str]) -> type:
+    """Settings of those of the job's options that apply to a command."""
+    kept = [(f.name, f.type, declare(default=f.default, metadata=f.metadata)) for f in fields(Job) if f.name in names]
+    return make_dataclass("Subject", kept, bases=(Settings,), frozen=True)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,24 +1,16 @@
 """strop eval"""
 
-from dataclasses import asdict, fields, make_dataclass
-from dataclasses import field as declare
+from dataclasses import asdict
 from typing import Any
 
 import strop
-from strop.cli.command import Command
+from strop.cli.command import Command, part_of_job
 from strop.corpus.progress import printable
 from strop.job import Job, Plan
 from strop.job.sampling import Evaluating
-from strop.job.settings import Settings
 
 _OF_JOB = ("model", "data", "dtype", "seed", "loss_on", "template", "tokenizer", "columns", "max_rows", "skip_bad_rows")
-# The part of a job that applies.
-_Subject = make_dataclass(
-    "Subject",
-    [(f.name, f.type, declare(default=f.default, metadata=f.metadata)) for f in fields(Job) if f.name in _OF_JOB],
-    bases=(Settings,),
-    frozen=True,
-)
+_Subject = part_of_job(_OF_JOB)
 
 
 def show_scores(result: dict[str, Any], base: str, model: str) -> None:

@@ -1,23 +1,15 @@
 """strop quantize"""
 
-from dataclasses import asdict, fields, make_dataclass
-from dataclasses import field as declare
+from dataclasses import asdict
 from typing import Any
 
 import strop
-from strop.cli.command import Command
+from strop.cli.command import Command, part_of_job
 from strop.job import Job
 from strop.job.quantizing import Quantizing
-from strop.job.settings import Settings
 
 _OF_JOB = ("model", "data", "seq_len", "loss_on", "template", "tokenizer", "columns", "max_rows", "skip_bad_rows")
-# The part of a job that applies. The whole would bring a --weights that takes one format.
-_Subject = make_dataclass(
-    "Subject",
-    [(f.name, f.type, declare(default=f.default, metadata=f.metadata)) for f in fields(Job) if f.name in _OF_JOB],
-    bases=(Settings,),
-    frozen=True,
-)
+_Subject = part_of_job(_OF_JOB)  # the whole would bring a --weights that takes one format
 
 
 def _show(result: dict[str, Any]) -> None:
