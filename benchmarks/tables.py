@@ -79,7 +79,7 @@ def of_breakdown(record: Record) -> Table:
     def share(kind: str) -> Callable[[Row], str]:
         return lambda row: f"{row['seconds_by_kind'].get(kind, 0) / row['step_seconds']:.0%}"
 
-    kinds = [kind for kind in record["rows"][0]["seconds_by_kind"] if kind != "unlabelled"]
+    kinds = [kind for row in record["rows"] for kind in row.get("seconds_by_kind", ()) if kind != "unlabelled"]
     columns = {"step, ms": figure("step_seconds", ",.1f", 0.001)} | {kind: share(kind) for kind in kinds}
     return tabulate(record["rows"], columns)
 
@@ -147,10 +147,12 @@ TABLES = {
 def joined(names: Sequence[str], results: Path) -> Record:
     """Records of one kind and card as one. Where there are several, each row goes by its record's name."""
     records = {name: json.loads((results / f"{name}.json").read_bytes()) for name in names}
-    if len({(record["kind"], str((record.get("card") or {}).get("name"))) for record in records.values()}) > 1:
+    if len(records) == 1:
+        return records[names[0]]
+    if len({(record["kind"], record["card"]["name"]) for record in records.values()}) > 1:
         raise ValueError(f"{' and '.join(names)} differ in kind or card")
     rows = [
-        row | {"label": row["label"].replace("strop", name, bool(names[1:]))}
+        row | {"label": row["label"].replace("strop", name, 1)}
         for name, record in records.items()
         for row in record["rows"]
     ]

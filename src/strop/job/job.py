@@ -84,8 +84,8 @@ class Job(Settings):
         return 2.0 * self.rank if self.alpha is None else self.alpha
 
 
-def rereadable(job: Job) -> Job:
-    """With the rows of any iterator kept, as far as the job reads them."""
+def rereadable(job: Job, past_limit: bool = False) -> Job:
+    """With the rows of any iterator kept: as far as the job reads them, or all."""
     if isinstance(job.data, Iterator):
-        job = replace(job, data=list(islice(job.data, job.max_rows)))
+        job = replace(job, data=list(islice(job.data, None if past_limit else job.max_rows)))
     return replace(job, eval_data=list(job.eval_data)) if isinstance(job.eval_data, Iterator) else job

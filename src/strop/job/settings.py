@@ -51,10 +51,10 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` as the type of `field`, within its bounds."""
     if value is None and field.default is None:
         return None
-    bounds = field.metadata["bounds"]
+    bounds, plain = field.metadata["bounds"], _as_builtin(value)
     for kind in alternatives(field.type):
         try:
-            result = _convert(kind, value)
+            result = _convert(kind, plain)
         except ValueError:
             continue
         items = result if isinstance(result, tuple) else (result,)
@@ -66,14 +66,17 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     raise UserError(f"{flag(field.name)} cannot be {value!r:.80}. Give {wanted}{f' ({limits})' if limits else ''}.")
 
 
+def _as_builtin(value: Any) -> Any:
+    """A pandas table would give the names of its columns, and both it and NumPy's arrays compare value by value."""
+    if hasattr(value, "iterrows"):
+        return value.to_dict("records")
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _convert(kind: Any, value: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    elif hasattr(value, "iterrows"):  # a pandas table, which would give the names of its columns
-        value = value.to_dict("records")
-    elif hasattr(value, "tolist"):  # NumPy's arrays compare value by value
-        value = value.tolist()
     if origin is Literal and value in arguments:
         return value
     if origin is tuple:

@@ -26,7 +26,7 @@ class Tokenizing(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.text, tuple) and not self.text:
+        if self.text == ():
             raise UserError("TEXT is missing. Give a file, a folder or a Hub data set.")
         if self.vocab and self.tokenizer:
             raise UserError("--vocab trains a tokenizer, and --tokenizer names one. Give one of them.")

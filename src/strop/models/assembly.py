@@ -64,7 +64,7 @@ class Assembly(ABC):
                 own["v_norm"] = torch.ones_like(own["q_norm"])
             lends = any(other.borrows == index for other in model.attentions)
             parts |= {"mixer": Attention(shape, self._rope(shape), model.eps, lends, **own), "borrows": shape.borrows}
-        parts |= {part: self.linear(joined) for part, joined in model.linears(index).items()}
+        parts |= {part: self.linear(joined) for part, joined in model.linears_by_layer[index].items()}
         return Layer(model.eps, model.gelu, narrow=self.narrow, **parts)
 
     def _rope(self, shape: AttentionShape) -> Rope:

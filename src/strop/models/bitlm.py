@@ -74,7 +74,7 @@ def scoring_of(shape: BitShape, device: torch.device) -> Scoring:
 
 
 def block_of(shape: BitShape, index: int, tensor: Callable[[str], Tensor]) -> Block[Binary]:
-    names, parts = module_names(shape.linears(index).values()), ("weight", "gain", "threshold")
+    names, parts = module_names(shape.linears_by_layer[index].values()), ("weight", "gain", "threshold")
     return Block(*(Binary(*(tensor(f"{name}.{part}") for part in parts)) for name in names))
 
 

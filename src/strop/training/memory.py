@@ -27,7 +27,7 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     whole = sum(layers[route.recomputed :])
     if at_once < 1:  # one slice of one MLP exists at a time
         whole -= sum(sorted(mlps[route.recomputed :])[:-1])
-    kept = max(whole, *layers[: route.recomputed], 0) * (1.5 if route.plain else 1)
+    kept = max(whole, *layers[: route.recomputed], 0) * (1.5 if route.attention == "plain" else 1)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
     working = (2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width) * tokens * size
     if any(attention.size > LARGEST_HEAD for attention in model.attentions):
@@ -70,7 +70,7 @@ def _kept(job: Job, model: Architecture, block: Block, route: Route) -> int:
     q, keys = mixer.heads * mixer.size, mixer.key_heads * mixer.size
     if isinstance(mixer, DeltaShape):
         # Before and after the convolution; the gate, U, the output twice, T and P; and a state for each chunk.
-        mixing = 2 * mixer.channels + 5 * q + q * mixer.size // 64 + 24 * q * route.plain
+        mixing = 2 * mixer.channels + 5 * q + q * mixer.size // 64 + 24 * q * (route.attention == "plain")
     else:
         heads = q * (1 + mixer.gated) + 2 * keys * (mixer.borrows is None)
         mixing = heads * (1 + mixer.norms) + q * (1 + mixer.gated)

@@ -28,11 +28,6 @@ class Route:
         return "plain" if self.eager else "triton"
 
     @property
-    def plain(self) -> bool:
-        """Whether attention and the delta rule are PyTorch's."""
-        return self.eager or self.attention == "plain"
-
-    @property
     def graphs(self) -> bool:
         # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
         return self.capturable and not self.recomputed and not self.shards

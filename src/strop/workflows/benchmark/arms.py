@@ -93,8 +93,7 @@ def arms(job: Job, plan: Plan, asked: Sweep) -> list[Arm]:
     if len(engines) * prod(map(len, axes)) > MOST_ARMS:
         raise UserError(f"--sweep and --engine give more than {MOST_ARMS:,} rows. Sweep fewer values.")
     # Every arm reads the rows anew, and one with a limit of its own may read further.
-    further = "max_rows" in names or any("max_rows" in own for _, own in engines)
-    job = replace(rereadable(replace(job, max_rows=None) if further else job), max_rows=job.max_rows)
+    job = rereadable(job, past_limit="max_rows" in names or any("max_rows" in own for _, own in engines))
 
     found: list[Arm] = []
     for points, (engine, own) in product(product(*axes), engines):
