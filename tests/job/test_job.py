@@ -1,6 +1,7 @@
 from dataclasses import FrozenInstanceError, fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,11 @@ def test_text_and_values_give_the_same_frozen_job():
     assert (job.lora_alpha, Job("m", alpha=3).lora_alpha) == (16, 3)
     with pytest.raises(FrozenInstanceError):
         job.rank = 4
+
+
+def test_items_taken_from_arrays_become_plain_values():
+    job = Job("m", targets=list(np.array(["q_proj"])), betas=[np.array(0.5), np.float32(0.75)])
+    assert repr((job.targets, job.betas)) == "(('q_proj',), (0.5, 0.75))"
 
 
 @pytest.mark.parametrize(

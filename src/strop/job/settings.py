@@ -82,7 +82,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
-        return tuple(_convert(*pair) for pair in zip(kinds, items, strict=True))
+        return tuple(_convert(*pair) for pair in zip(kinds, map(_as_builtin, items), strict=True))
     if origin is Iterable and isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return value
     if kind is str and isinstance(value, str) and value:
