@@ -20,4 +20,3 @@ untimed: 2
 engine:
   - strop
   - liger:micro-batch=3:compile=on
-  - unsloth:micro-batch=3

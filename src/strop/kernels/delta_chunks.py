@@ -54,9 +54,10 @@ class _Delta(torch.autograd.Function):
         launch(
             _walk_back, ctx.walk[0], qkv, factors, t, p, do, x, d_states, d_qkv, tokens, **ctx.constants, **ctx.walk[1]
         )
+        part, stages = (64, 1) if hopper() else (32, 2)
         launch(
             _gradients, (len(u) * key_heads,), qkv, starts, factors, u, x, states, d_states, do, d_qkv, d_beta, dg,
-            tokens, **ctx.constants, PART=min(size, 32), num_stages=2,
+            tokens, **ctx.constants, PART=min(size, part), num_stages=stages,
         )  # fmt: skip
         return d_qkv, None, d_beta, dg, None
 
