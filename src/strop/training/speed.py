@@ -108,7 +108,8 @@ def _launches(job: Job, model: Architecture, rates: Rates) -> int:
     for joined in model.all_linears():
         count += 2 + (job.method == "full") + 2 * len(joined.outputs) * _expands(job, rates)
         if adapted := len(chosen & joined.outputs.keys()):
-            count += 7 + adapted + bool(job.dropout)
+            # Unfolded, each adapter has three products and a sum of its own.
+            count += 7 + adapted * (1 if margin_for(job.rank * adapted) else 4) + bool(job.dropout)
     return count
 
 
