@@ -8,6 +8,8 @@ from strop.workflows.benchmark.tables import Record, Row
 # Each line's title, its record, and what picks its jobs there. A line that has no peer yet is left out.
 LINES = [
     ("TinyLlama 1.1B", "short examples", "alpaca", {"weights": "bf16"}),
+    ("Gemma 4 E2B", "NF4, long conversations", "gemma-sft", {}),
+    ("Qwen3.5 4B", "rows of 4,096", "hybrid", {}),
     ("Gemma 4 E2B", "NF4, high ranks, worst case", "gemma-sweep", {}),
     ("Qwen3 0.6B", "all weights, rows of 2,048", "full", {}),
     ("Qwen3 0.6B", "rows of 2,048", "small", {"model": "qwen3_0_6b.json"}),

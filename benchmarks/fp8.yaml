@@ -7,4 +7,4 @@ batch: 16
 steps: 200
 lr: 1e-3
 sweep: weights=bf16,fp8
-seeds: 2
+seeds: 3
