@@ -9,9 +9,8 @@ untimed: 2
 timed: 5
 engine:
   - strop
-  - strop:micro-batch=1:recompute=none:offload=none
   - strop:micro-batch=2:recompute=9:offload=none
-  - strop:micro-batch=2:recompute=7:offload=none
-  - strop:micro-batch=2:recompute=4:offload=embeddings
+  - strop:micro-batch=2:recompute=7:offload=embeddings
+  - strop:micro-batch=2:recompute=5:offload=embeddings
+  - strop:micro-batch=2:recompute=6:offload=all
   - strop:micro-batch=4:recompute=24:offload=none
-  - strop:micro-batch=4:recompute=22:offload=all

@@ -8,9 +8,8 @@ untimed: 2
 timed: 5
 engine:
   - strop
-  - strop:micro-batch=2:recompute=5:offload=embeddings
+  - strop:micro-batch=1:recompute=none:offload=none
+  - strop:micro-batch=2:recompute=4:offload=embeddings
+  - strop:micro-batch=2:recompute=19:offload=none
   - strop:micro-batch=4:recompute=23:offload=embeddings
-  - strop:micro-batch=8:recompute=all:offload=none
   - strop:micro-batch=8:recompute=30:offload=embeddings
-  - strop:micro-batch=8:recompute=28:offload=embeddings
-  - strop:micro-batch=8:recompute=26:offload=all

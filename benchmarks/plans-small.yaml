@@ -7,11 +7,8 @@ untimed: 2
 timed: 5
 engine:
   - strop
-  - strop:micro-batch=1:recompute=6:offload=none
+  - strop:micro-batch=1:recompute=5:offload=none
   - strop:micro-batch=2:recompute=18:offload=none
-  - strop:micro-batch=4:recompute=23:offload=none
+  - strop:micro-batch=3:recompute=23:offload=none
   - strop:micro-batch=4:recompute=24:offload=none
-  - strop:micro-batch=4:recompute=23:offload=all
-  - strop:micro-batch=8:recompute=25:offload=all
-  - strop:micro-batch=8:recompute=all:offload=none
-  - strop:micro-batch=8:recompute=all:offload=all
+  - strop:micro-batch=8:recompute=24:offload=all

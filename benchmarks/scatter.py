@@ -6,19 +6,36 @@ from html import escape
 from typing import Any
 
 SIDE, LEFT, TOP, PANEL = 300, 60, 34, 390
-# For each panel: its title, the figure, its unit, and how far off a prediction is meant to be at most.
-PANELS = [("Peak memory, GiB", "peak_bytes", 2**30, 0.1), ("Thousand tokens a second", "tokens_per_second", 1e3, 0.2)]
+# For each figure: its panel's title, its unit, and how far off a prediction is meant to be at most.
+PANELS = {
+    "memory": ("Peak memory, GiB", 2**30, 0.1),
+    "speed": ("Thousand tokens a second", 1e3, 0.2),
+    "time": ("Seconds, with --measure", 1, 0.05),
+}
+
+
+def pairs(row: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+    """Each figure as measured, and as predicted."""
+    return {
+        "memory": (row["peak_bytes"], row["predicted"]["peak_bytes"]),
+        "speed": (row["steady_tokens_per_second"], row["predicted"]["tokens_per_second"]),
+        "time": (row["seconds"], row["timed"]["seconds"]),
+    }
+
+
+def ratios(row: Mapping[str, Any]) -> dict[str, float]:
+    return {key: predicted / measured for key, (measured, predicted) in pairs(row).items()}
 
 
 def plot(record: Mapping[str, Any]) -> str:
     rows = [row for row in record["rows"] if row["status"] == "ok"]
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * PANEL} 385" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {len(PANELS) * PANEL} 385" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
     ]
-    for index, (title, key, unit, band) in enumerate(PANELS if rows else ()):
-        points = {row["label"]: (row[key] / unit, row["predicted"][key] / unit) for row in rows}
+    for index, (key, (title, unit, band)) in enumerate(PANELS.items() if rows else ()):
+        points = {row["label"]: [value / unit for value in pairs(row)[key]] for row in rows}
         lines += [f'<g transform="translate({LEFT + index * PANEL} {TOP})">', *_panel(title, points, band), "</g>"]
     return "\n".join([*lines, "</svg>", ""])
 

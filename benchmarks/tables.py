@@ -88,16 +88,6 @@ def over_measured(key: str) -> Callable[[Row], str]:
     return lambda row: f"{row['predicted'][key] / row[key]:.2f}"
 
 
-def of_predictions(record: Record) -> Table:
-    columns = {
-        "peak GiB": gib("peak_bytes"),
-        "predicted over that": over_measured("peak_bytes"),
-        "tokens/s": figure("tokens_per_second", ",.0f"),
-        "predicted over those": over_measured("tokens_per_second"),
-    }
-    return tabulate(record["rows"], columns)
-
-
 def of_whole_run(record: Record) -> Table:
     def drift(key: str) -> Callable[[Row], str]:  # the first tenth holds all that is done once
         return lambda row: f"{row['parts'][-1][key] / row['parts'][:2][-1][key] - 1:+.1%}"
@@ -138,7 +128,6 @@ TABLES = {
     "startup": of_startup,
     "compare": of_comparison,
     "breakdown": of_breakdown,
-    "predictions": of_predictions,
     "whole-run": of_whole_run,
     "sampling": of_sampling,
 }

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import TYPE_CHECKING, Any
 
 from script import main
 
@@ -25,11 +26,14 @@ from strop.job.settings import Settings, option
 from strop.training.folder import CHECKPOINTS, METRICS
 from strop.training.progress import say
 from strop.workflows.benchmark import records
-from strop.workflows.benchmark.arms import Sweep, arms
+from strop.workflows.benchmark.arms import Arm, Sweep, arms
 from strop.workflows.benchmark.processes import run_one
 
+if TYPE_CHECKING:
+    from strop.workflows.benchmark.groundwork import Model
+
 PARTS = 10
-KEPT = ("steps", "loss", "tokens", "tokens_per_second", "peak_bytes", "seconds", "seconds_by_part", "plan")
+KEPT = ("steps", "loss", "tokens", "tokens_per_second", "peak_bytes", "seconds", "seconds_by_part", "plan", "device")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +68,21 @@ def watched(job: Job, plan: Plan, folder: Path, take_card: Callable[[], None]) -
         _, card, host = next(each for each in samples if each[0] >= written)
         parts.append({"step": end, "tokens_per_second": speed, "peak_bytes": card, "peak_host_bytes": host})
     saved = sorted(path.name for path in folder.glob(f"{CHECKPOINTS}/*"))
-    return {key: summary[key] for key in KEPT} | {"parts": parts, "checkpoints": saved, "device": summary["device"]}
+    steady = median(json.loads(line)["tokens_per_second"] for line in lines[len(lines) // 2 :])
+    free, total = cuda.mem_get_info() if (cuda := sys.modules["torch"].cuda).is_available() else (0, 0)
+    return {key: summary[key] for key in KEPT} | {
+        "steady_tokens_per_second": steady,
+        "context_bytes": total - free - cuda.memory_reserved(),
+        "parts": parts,
+        "checkpoints": saved,
+    }
+
+
+def trained(arm: Arm, model: "Model") -> dict[str, Any]:
+    """`watched`, in a process of its own. Any random weights must have been written."""
+    real = replace(arm.job, model=model.checkpoint.name) if model.unwritten else arm.job
+    with tempfile.TemporaryDirectory() as scratch:
+        return run_one(partial(watched, real, arm.plan, Path(scratch, "run")))
 
 
 def whole_run(sweep: Sweep, asked: Asked, job: Job, plan: Plan) -> None:
@@ -77,9 +95,7 @@ def whole_run(sweep: Sweep, asked: Asked, job: Job, plan: Plan) -> None:
         try:
             guess = strop.plan(arm.job, plan=arm.plan, measure=True)  # which writes any random weights
             row["predicted"] = {key: guess[key] for key in ("seconds", "seconds_by_part", "peak_bytes")}
-            real = replace(arm.job, model=model.checkpoint.name) if model.unwritten else arm.job
-            with tempfile.TemporaryDirectory() as scratch:
-                row |= run_one(partial(watched, real, arm.plan, Path(scratch, "run")))
+            row |= trained(arm, model)
             record["card"] = {"name": row.pop("device")}
             if asked.bench:
                 (timed,) = strop.bench(arm.job, plan=arm.plan, timed=30)["rows"]

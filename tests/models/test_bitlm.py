@@ -99,7 +99,6 @@ def test_interpreted_kernels_give_the_plain_gradients_after_a_step(tmp_path, mon
     plain.step(batch, 0.03)
     truth = gradients(plain, batch)
     monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
-    monkeypatch.setattr("strop.training.route.Route.graphs", False)
     monkeypatch.setattr("strop.training.passes.Passes.warm_up", lambda *_: None)
     monkeypatch.setattr(Card, "modern", True)
     monkeypatch.setattr("strop.models.bitlm.block_plain", None)
@@ -113,7 +112,7 @@ def test_every_plan_on_a_card_trains_alike(tmp_path):
     model = config_file(tmp_path, **WIDE)
     graphed, *others = (
         learner_of(model, 256, "bf16", **plan)
-        for plan in ({}, {"micro_batch": 1}, {"recompute": "all", "offload": "all"}, {"eager": True})
+        for plan in ({}, {"micro_batch": 1}, {"recompute": 1}, {"recompute": "all", "offload": "all"}, {"eager": True})
     )
     assert graphed.route.graphs
     for batch in documents([256] * 4), documents([200, 3, 256, 77], seed=1):

@@ -48,7 +48,6 @@ def interpreted(monkeypatch):
         pytest.skip("Triton is interpreted only where there is no card")
     pytest.importorskip("triton")
     monkeypatch.setattr(planner, "_kernels", lambda *_: (False, "triton"))
-    monkeypatch.setattr("strop.training.route.Route.graphs", False)
     monkeypatch.setattr("strop.training.passes.Passes.warm_up", lambda *_: None)
     monkeypatch.setattr(Card, "modern", True)
 
@@ -145,10 +144,12 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, me
         Plan(micro_batch=1),
         Plan(micro_batch=2, attention="triton"),
         Plan(recompute=1, attention="plain"),
+        Plan(micro_batch=2, recompute=2),
         Plan(micro_batch=3, recompute="all", offload="all"),
         Plan(eager=True),
     ]
     learners = [reference.learner(job, plan) for plan in plans]
+    assert [learner.route.graphs for learner in learners] == [True, True, True, False, True, False, False]
     build = (
         partial(reference.peft_model, learners[0]) if method == "lora" else partial(reference.whole_model, job.model)
     )

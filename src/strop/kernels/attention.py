@@ -27,6 +27,10 @@ class Layout:
     kernel: str  # plain, triton or cudnn
     lengths: tuple[int, ...] = ()  # of the documents, all equal for cudnn; in a graph, triton goes without
 
+    def by_cudnn(self, size: int, window: int | None) -> bool:
+        """Whether cuDNN attends for heads of `size`: it has no windows."""
+        return self.kernel == "cudnn" and (window or _NO_WINDOW) >= self.lengths[0] and size in (64, 128, 256)
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None, scale: float) -> Tensor:
     """From [tokens, heads, size] each, to [tokens, heads * size]."""
@@ -36,7 +40,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None, 
     window = window or _NO_WINDOW
     if q.shape[2] > LARGEST_HEAD:
         return strip_attention(q, k, v, layout.starts, layout.lengths, window, scale)
-    if layout.kernel == "cudnn" and window >= layout.lengths[0] and q.shape[2] in (64, 128, 256):
+    if layout.by_cudnn(q.shape[2], window):
         q, k, v = (x.unflatten(0, (len(layout.lengths), -1)).transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from strop.kernels.launch import Float, Int, Pointer, blocks, hopper, kernel, launch, power_of_two, tl
 from strop.kernels.learned import add_product
+from strop.kernels.reel import Lengths, by_lengths
 
 MOST_SCORES = 2**25
 _TALLEST, _ALIGNED, _BLOCK = 512, 64, 1024
@@ -26,7 +28,7 @@ _HOPPER_TILE, _SMALL_TILE = (128, 128, 64, 8, 3), (64, 64, 32, 4, 3)
 
 
 def strip_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: tuple[int, ...], window: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: Lengths, window: int, scale: float
 ) -> Tensor:
     tokens, keys = len(q), k.shape[1]
     # As [key heads, tokens * group, size], the queries of a strip are one matrix for each key head.
@@ -38,58 +40,71 @@ def strip_attention(
 class _Strips(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: tuple[int, ...], window: int, scale: float
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: Lengths, window: int, scale: float
     ) -> Tensor:
-        k, v = _padded(k), _padded(v)
-        q, group = q.contiguous(), q.shape[1] // len(starts)
+        q, k, v = q.contiguous(), _padded(k), _padded(v)
         out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        ctx.strips, ctx.reach = list(_strips(lengths, window, group, len(q))), (window, scale)
-        for rows, seen in ctx.strips:
-            s = _fp32_product(q[:, rows], k[:, seen].mT)
-            p = torch.empty_like(s, dtype=q.dtype)
-            launch(
-                _softmax, (s.shape[1], len(s)), s, p, log_sums, starts, len(starts), rows.start // group, seen.start,
-                s.shape[2], *ctx.reach, GROUP=group, BLOCK=_BLOCK,
-            )  # fmt: skip
-            torch.bmm(p, v[:, seen], out=out[:, rows])
-            del s, p
+        by_lengths(partial(_forward, window, scale), lengths, q, k, v, starts, log_sums, out)
+        ctx.lengths, ctx.reach = lengths, (window, scale)
         ctx.save_for_backward(q, k, v, starts, log_sums, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, starts, log_sums, out = ctx.saved_tensors
-        do, row_sums, group, size = do.contiguous(), torch.empty_like(log_sums), q.shape[1] // len(starts), q.shape[2]
+        do, row_sums, size, tokens = do.contiguous(), torch.empty_like(log_sums), q.shape[2], len(starts)
         launch(_row_sums, (row_sums.numel(),), do, out, row_sums, SIZE=size, BLOCK=power_of_two(size))
-        own, step, depth, warps, stages = _HOPPER_TILE if hopper() else _SMALL_TILE
         dq, dk, dv = torch.empty_like(q), *(torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
-        for rows, seen in ctx.strips:
-            height, width = rows.stop - rows.start, seen.stop - seen.start
-            p, ds = q.new_empty(2, len(q), height, width)
-            launch(
-                _slopes, (blocks(width, step), blocks(height, own), len(q)), q, k, v, do, log_sums, row_sums, starts,
-                p, ds, len(starts), k.shape[1], rows.start // group, seen.start, height + -height % 16, width,
-                *ctx.reach, GROUP=group, SIZE=size, OWN=own, STEP=step, DEPTH=depth, num_warps=warps, num_stages=stages,
-            )  # fmt: skip
-            torch.bmm(ds, k[:, seen], out=dq[:, rows])
-            add_product(dk[:, seen], ds.mT, q[:, rows])
-            add_product(dv[:, seen], p.mT, do[:, rows])
-            del p, ds
-        tokens = len(starts)
+        by_lengths(partial(_backward, *ctx.reach), ctx.lengths, q, k, v, starts, log_sums, do, row_sums, dq, dk, dv)
         return dq, dk[:, :tokens].to(q.dtype), dv[:, :tokens].to(q.dtype), None, None, None, None
+
+
+def _forward(window: int, scale: float, lengths: Lengths, *tensors: Tensor) -> None:
+    q, k, v, starts, log_sums, out = tensors
+    group = q.shape[1] // len(starts)
+    for rows, seen in _strips(lengths, len(starts), window, group, len(q)):
+        s = _fp32_product(q[:, rows], k[:, seen].mT)
+        p = torch.empty_like(s, dtype=q.dtype)
+        launch(
+            _softmax, (s.shape[1], len(s)), s, p, log_sums, starts, len(starts), rows.start // group, seen.start,
+            s.shape[2], window, scale, GROUP=group, BLOCK=_BLOCK,
+        )  # fmt: skip
+        torch.bmm(p, v[:, seen], out=out[:, rows])
+        del s, p
+
+
+def _backward(window: int, scale: float, lengths: Lengths, *tensors: Tensor) -> None:
+    q, k, v, starts, log_sums, do, row_sums, dq, dk, dv = tensors
+    group, size = q.shape[1] // len(starts), q.shape[2]
+    own, step, depth, warps, stages = _HOPPER_TILE if hopper() else _SMALL_TILE
+    for rows, seen in _strips(lengths, len(starts), window, group, len(q)):
+        height, width = rows.stop - rows.start, seen.stop - seen.start
+        p, ds = q.new_empty(2, len(q), height, width)
+        launch(
+            _slopes, (blocks(width, step), blocks(height, own), len(q)), q, k, v, do, log_sums, row_sums, starts,
+            p, ds, len(starts), k.shape[1], rows.start // group, seen.start, height + -height % 16, width,
+            window, scale, GROUP=group, SIZE=size, OWN=own, STEP=step, DEPTH=depth, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        torch.bmm(ds, k[:, seen], out=dq[:, rows])
+        add_product(dk[:, seen], ds.mT, q[:, rows])
+        add_product(dv[:, seen], p.mT, do[:, rows])
+        del p, ds
 
 
 def _padded(x: Tensor) -> Tensor:
     return torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % _ALIGNED)).contiguous()
 
 
-def _strips(lengths: tuple[int, ...], window: int, group: int, key_heads: int) -> Iterator[tuple[slice, slice]]:
-    """Each strip's rows of queries, and its keys: a multiple of 64, without which cuBLAS is slow."""
+def _strips(lengths: Lengths, tokens: int, window: int, group: int, key_heads: int) -> Iterator[tuple[slice, slice]]:
+    """Each strip's rows of queries, and its keys: a multiple of 64, without which cuBLAS is slow.
+
+    Any `tokens` beyond the documents are a graph's filler.
+    """
     firsts, start = [0, *accumulate(lengths)], 0
-    while start < firsts[-1]:
+    while start < tokens:
         low = max(firsts[bisect_right(firsts, start) - 1], start - window + 1) // _ALIGNED * _ALIGNED
         fitting = MOST_SCORES // (group * key_heads * (start - low + _TALLEST))
-        stop = min(start + min(max(fitting // 16 * 16, 16), _TALLEST), firsts[-1])
+        stop = min(start + min(max(fitting // 16 * 16, 16), _TALLEST), tokens)
         yield slice(start * group, stop * group), slice(low, stop + -stop % _ALIGNED)
         start = stop
 

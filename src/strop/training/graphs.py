@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from strop.kernels.attention import Layout, attend
+from strop.kernels.reel import Lengths, Reel
 from strop.models.recompute import backward
-from strop.models.shape import Architecture
+from strop.models.shape import Architecture, AttentionShape
 from strop.training.trainee import Model
-
-_Pair = tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]
 
 
 class Graphs:
@@ -22,57 +21,47 @@ class Graphs:
     others fit in its memory.
     """
 
-    def __init__(self, model: Model, shape: Architecture, most_tokens: int) -> None:
-        self.model, self.shape = model, shape
+    def __init__(self, model: Model, shape: Architecture, most_tokens: int, recomputed: int) -> None:
+        self.model, self.shape, self.recomputed = model, shape, recomputed
         embedded = model.embed(torch.zeros(most_tokens, dtype=torch.int64))
         self.hidden = model.head.weight.new_zeros(most_tokens, shape.width)
         self.inputs = [*(self.hidden.new_zeros(most_tokens, dtype=torch.int32) for _ in range(2)), *embedded]
         self.pool = torch.cuda.graph_pool_handle()
-        self.pairs: dict[tuple[int, str], _Pair] = {}
-        self._captured(most_tokens, "triton", ())
+        self.pairs: dict[tuple[int, str], tuple[Reel, Reel]] = {}
+        self.captured(most_tokens, "triton", ())
 
     def forward(self, embedded: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Callable[[], None]]:
         tokens = len(layout.starts)
         for buffer, values in zip(self.inputs, [layout.starts, layout.ends, *embedded], strict=True):
             buffer[:tokens].copy_(values)
-        there, back = self._captured(tokens, layout.kernel, layout.lengths if layout.kernel == "cudnn" else ())
-        there.replay()
-        return self.hidden[:tokens], back.replay
+        there, back = self.captured(tokens, layout.kernel, layout.lengths)
+        there.replay(layout.lengths)
+        return self.hidden[:tokens], partial(back.replay, layout.lengths)
 
-    def _captured(self, tokens: int, kernel: str, lengths: tuple[int, ...]) -> _Pair:
+    def captured(self, tokens: int, kernel: str, lengths: Lengths) -> tuple[Reel, Reel]:
         if (tokens, kernel) not in self.pairs:
             starts, ends, *embedded = (buffer[:tokens] for buffer in self.inputs)
-            layout, hidden = Layout(starts, ends, kernel, lengths), self.hidden[:tokens].data
-            there, back = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+            layout, hidden = Layout(starts, ends, kernel, lengths * (kernel == "cudnn")), self.hidden[:tokens].data
+            there, back = Reel(self.pool), Reel(self.pool)
             with on_capture_stream(), torch.enable_grad():
-                if kernel == "cudnn":
-                    self._plan_attention(layout)
-                with self._recording(there):
-                    output = self.model(embedded, layout, 0, False)
+                if shapes := [each for each in self.shape.attentions if layout.by_cudnn(each.size, each.window)]:
+                    self._plan_attention(shapes[-1], layout)
+                with there.recording():
+                    output = self.model(embedded, layout, self.recomputed, False)
                     hidden.copy_(output.data)
-                with self._recording(back):
+                with back.recording():
                     backward([output], [hidden])
             self.pairs[tokens, kernel] = there, back
         return self.pairs[tokens, kernel]
 
-    def _plan_attention(self, layout: Layout) -> None:
+    def _plan_attention(self, shape: AttentionShape, layout: Layout) -> None:
         """Let cuDNN set itself up, which a graph cannot record."""
-        shape = self.shape.attentions[-1]
         counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
         q, k, v = (self.hidden.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
         out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)
         backward([out], [out.data])
         del q, k, v, out
         torch.cuda.empty_cache()
-
-    @contextmanager
-    def _recording(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        # torch.cuda.graph would also collect garbage and empty the allocator's cache, each time.
-        graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
 
 
 @cache

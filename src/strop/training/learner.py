@@ -98,9 +98,9 @@ class Learner:
         """The plan in force, every part pinned."""
         return self.route.plan(self._memory)
 
-    def warm_up(self) -> None:
-        """Do now what the first step would: make the optimiser's state, and compile."""
-        self._within_memory(lambda passes: None, learn=True)
+    def warm_up(self, steps: Sequence[Sequence[Document]] = ()) -> None:
+        """Do now what the first step would: make the optimiser's state, and compile. Capture any `steps`' graphs."""
+        self._within_memory(lambda passes: passes.capture(steps), learn=True)
 
     def gradient(self, documents: Sequence[Document]) -> Score:
         """Leave the gradient of the documents' mean loss in `trained.gradients`, times any fp16 loss scale."""

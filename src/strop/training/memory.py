@@ -13,6 +13,7 @@ from strop.training.route import Route
 from strop.training.trainee import trainable, with_adapters
 
 _WORKSPACE = 2**28  # cuBLAS's for each stream, and the allocator's pages that are partly used
+_GRAPH = 2**18  # for each layer of each size, outside the allocator
 _BITS = {"nf4": 4.13, "figquant": 4.13, "figquant-classic": 4.25, "fp8": 8.25}
 
 
@@ -30,15 +31,17 @@ def estimate(job: Job, model: Architecture, route: Route, most_tokens: int) -> d
     kept = max(whole, *layers[: route.recomputed], 0) * (1.5 if route.attention == "plain" else 1)
     kept += model.width * (2 if route.offload == "all" else route.recomputed) + model.layers * model.per_layer_width
     working = (2 * at_once * max(block.mlp_width for block in model.blocks) + 6 * model.width) * tokens * size
-    if any(attention.size > LARGEST_HEAD for attention in model.attentions):
-        working = max(working, 8 * min(MOST_SCORES, 8 * tokens**2))
+    strips = 8 * min(MOST_SCORES, 8 * tokens**2) * any(each.size > LARGEST_HEAD for each in model.attentions)
     logits = min(route.loss_rows, tokens) * model.vocabulary * (size + 4 * route.eager)
     if route.graphs:  # whose pool gives nothing back, and has gaps
-        activations = 1.04 * (kept * tokens * size + working)
+        embedding = 3 * model.layers * model.per_layer_width * tokens * size * (job.method == "lora")
+        outside = max(strips, embedding, working * (job.weights == "fp8"))  # FP8's held-out loss takes no graphs
+        activations = 1.04 * (kept * tokens * size + working) + max(outside - logits, 0)
     else:  # the backward pass works where the logits were
-        activations = 1.02 * kept * tokens * size + max(working - logits, 0)
+        activations = 1.02 * kept * tokens * size + max(max(working, strips) - logits, 0)
+    graphs = _GRAPH * (model.layers + route.recomputed // 2) * route.sizes(most_tokens) * (job.data != ())
     return {
-        "context": CONTEXT_BYTES,
+        "context": CONTEXT_BYTES + graphs,
         "workspace": _WORKSPACE,
         "weights": _weights(job, model, route, size),
         # fp32 values and gradients, and Adam's two moments

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from strop.corpus.document import Document
 from strop.job import Job, Plan, UserError
 from strop.job.settings import as_flags
 from strop.kernels.delta_chunks import SIZES
-from strop.kernels.flash import LARGEST_HEAD
 from strop.kernels.launch import blocks
 from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, DeltaShape
@@ -20,7 +19,7 @@ from strop.training.card import Card
 from strop.training.memory import estimate
 from strop.training.rates import likely_rates
 from strop.training.route import Route
-from strop.training.speed import step_seconds
+from strop.training.speed import step_seconds, waits_on_python
 
 # More tokens to a pass than this take more memory and no less time: on a CPU, and on a card.
 _PASS_TOKENS = 2048, 16384
@@ -77,14 +76,17 @@ def _fastest(
         return ladders[0][0]
     found = [ladder[index] for ladder in ladders if (index := bisect_left(ladder, True, key=fits)) < len(ladder)]
     # Two of the largest passes stand for the step.
-    tokens, rates = min(most_tokens, 2 * ladders[0][0].capacity), likely_rates(card)
-    lengths = [min(job.seq_len, tokens - start) for start in range(0, tokens, job.seq_len)]
-    step = [Document(np.zeros(length, np.int32), np.ones(length, bool)) for length in lengths]
+    step, rates = _full_rows(job, min(most_tokens, 2 * ladders[0][0].capacity)), likely_rates(card)
 
     def cost(route: Route) -> float:
         return step_seconds(job, model, route, card, rates, step) * (_OFFLOADING if route.offload == "all" else 1)
 
     return min(found, key=cost, default=None)
+
+
+def _full_rows(job: Job, tokens: int) -> list[Document]:
+    lengths = [min(job.seq_len, tokens - start) for start in range(0, tokens, job.seq_len)]
+    return [Document(np.zeros(length, np.int32), np.ones(length, bool)) for length in lengths]
 
 
 def cures(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens: int) -> list[str]:
@@ -131,18 +133,23 @@ def _ladders(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens:
         if plan.attention:
             raise UserError("cuDNN has no kernel for BitLM's attention. Use --attention triton or plain.")
         attention = "triton"
-    capturable = attention != "plain" and all(
-        block.mixer.size in SIZES if isinstance(block.mixer, DeltaShape) else block.mixer.size <= LARGEST_HEAD
-        for block in model.blocks
-    )
+    deltas = {block.mixer.size for block in model.blocks if isinstance(block.mixer, DeltaShape)}
+    capturable = bool(card.capability) and attention != "plain" and deltas <= set(SIZES) and not shards
     pinned = {None: None, "none": 0, "all": model.layers}.get(plan.recompute, plan.recompute)  # type: ignore[arg-type]
     if isinstance(pinned, int) and pinned > model.layers:
         raise UserError(f"--recompute {pinned} is more than the model's {model.layers} layers. Use --recompute all.")
 
+    @cache
+    def waits(rows: int) -> bool:
+        route = Route(rows, job.seq_len, model.layers, "none", attention, eager, False)
+        return waits_on_python(job, model, route, card, _full_rows(job, min(route.capacity, most_tokens)))
+
     def route(rows: int, recomputed: int, offload: str) -> Route:
         recomputed = pinned if isinstance(pinned, int) else recomputed
         rows, offload = plan.micro_batch or rows, plan.offload or offload
-        return Route(rows, job.seq_len, recomputed, offload, attention, eager, capturable, shards)
+        # A graph's memory cannot be lent to the loss. Where memory is short, graphs are for passes that need them.
+        graphs = capturable and (not recomputed or (offload != "all" and waits(rows)))
+        return Route(rows, job.seq_len, recomputed, offload, attention, eager, graphs, shards)
 
     step_rows = blocks(most_tokens, job.seq_len)
     most_rows = max(min(step_rows, _PASS_TOKENS[card.capability is not None] // job.seq_len), 1)

@@ -16,7 +16,7 @@ class Route:
     offload: str
     attention: str
     eager: bool
-    capturable: bool  # whether the kernels learn where documents lie from device memory alone
+    graphs: bool
     shards: int = 0  # how many ranks share the weights out; 0 if each has them all
 
     @property
@@ -26,11 +26,6 @@ class Route:
     @property
     def form(self) -> Literal["plain", "triton"]:
         return "plain" if self.eager else "triton"
-
-    @property
-    def graphs(self) -> bool:
-        # A graph's memory pool cannot be lent to the loss, so it is for when memory is plenty.
-        return self.capturable and not self.recomputed and not self.shards
 
     @property
     def loss_rows(self) -> int:
@@ -53,6 +48,11 @@ class Route:
             return tokens
         grain = 128 if tokens <= 2048 else 256
         return min(-(-tokens // grain) * grain, self.capacity, most_tokens)
+
+    def sizes(self, most_tokens: int) -> int:
+        """How many sizes of graph documents of mixed lengths can need."""
+        some = range(1, min(self.capacity, most_tokens) + 1, 128) if self.graphs else ()
+        return len({self.size([tokens], most_tokens) for tokens in some})
 
     def plan(self, memory: str | None) -> Plan:
         """The plan that pins this route."""

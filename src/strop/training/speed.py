@@ -1,6 +1,7 @@
 """How long a step takes: its products at the card's rate, plus its other kernels at the speed of memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from strop.corpus.document import Document
 from strop.corpus.packing import share_out
@@ -11,7 +12,7 @@ from strop.models.bitlm_shape import BitShape
 from strop.models.shape import Architecture, AttentionShape, DeltaShape
 from strop.training import bitlm_costs
 from strop.training.card import DTYPES, Card
-from strop.training.rates import Rates
+from strop.training.rates import Rates, likely_rates
 from strop.training.route import Route
 from strop.training.trainee import trainable, with_adapters
 
@@ -23,6 +24,7 @@ _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
 _KERNEL_SECONDS = 2.5e-6  # in which the card fills and drains, for each kernel
 _LAUNCH_SECONDS = 63e-6  # of Python's, for each kernel that no graph replays; two hosts took 57 and 70
 _RELAUNCH, _PER_SLICE = 0.9, 0.8  # of a layer's time in Python: to recompute it, and for each further slice of its MLP
+_HEADROOM = 1.5  # how many times as fast as its card a pass's launches must be, to be sure to keep ahead of it
 _FETCHED_BYTES = 25e9  # a second, from the host to the card
 _PLAIN_TRAFFIC = 3  # how many times the bytes the plain forms move
 _UPDATE_BYTES = {"adamw": 38, "adamw8bit": 26}  # to zero, measure and apply the gradient of one weight
@@ -58,13 +60,23 @@ def step_seconds(
         if isinstance(model, BitShape):
             operations, moved = bitlm_costs.work(model, route, size, list(map(len, some)))
             layers = operations / rates.operations + moved / rates.bytes
-        strips = wide * tokens / 512
-        host = 0 if route.graphs or not card.capability else _LAUNCH_SECONDS * (launches + 3 * strips)
+        strips = wide * tokens / 512  # which no graph holds
+        host = _LAUNCH_SECONDS * (launches * (not route.graphs) + 3 * strips) if card.capability else 0
         targets = sum(int(document.learned.sum()) for document in some)
         more_slices = (tokens - 1) // route.in_mlp(tokens)
         layers, host = layers * (again + sliced * bool(more_slices)), host * (relaunched + _PER_SLICE * more_slices)
         seconds += max(layers, host, stashed * tokens) + fetched * tokens + per_target * targets
     return seconds
+
+
+def waits_on_python(job: Job, model: Architecture, route: Route, card: Card, documents: Sequence[Document]) -> bool:
+    """Whether such a pass might, without graphs: hosts differ, and not every pass is full."""
+    rates = likely_rates(card)
+    rates = replace(rates, operations=_HEADROOM * rates.operations, bytes=_HEADROOM * rates.bytes)
+    launched, replayed = (replace(route, graphs=graphs) for graphs in (False, True))
+    return step_seconds(job, model, launched, card, rates, documents) > step_seconds(
+        job, model, replayed, card, rates, documents
+    )
 
 
 def product_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:

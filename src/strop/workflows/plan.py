@@ -13,14 +13,14 @@ from strop.models.checkpoint import find
 from strop.models.families import architecture
 from strop.models.shape import Architecture
 from strop.training import planner, start
-from strop.training.card import CONTEXT_BYTES, Card
+from strop.training.card import Card
 from strop.training.memory import estimate
 from strop.training.rates import Rates, from_sheet
 from strop.training.speed import step_seconds
 from strop.training.trainee import check_method, trainable
 from strop.workflows.benchmark.processes import holding_card, run_one
 from strop.workflows.planning.measure import measured
-from strop.workflows.planning.probe import timed
+from strop.workflows.planning.probe import timed, untimed
 from strop.workflows.planning.work import Work, work
 
 log = logging.getLogger("strop")
@@ -49,8 +49,7 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     rows = [_predict(job, plan, model, whole, *from_sheet(name)) for name in asked.gpu]
     if not rows:
         # A process keeps part of a card that it has used, which the steps to be measured would then lack.
-        time_card = partial(timed, job.dtype)
-        here = run_one(partial(holding_card, time_card)) if asked.measure else time_card()
+        here = run_one(partial(holding_card, untimed)) if asked.measure else timed(job.dtype)
         rows = [_predict(job, plan, model, whole, here["card"], here["rates"]) | {"basis": "rates"}]
     if asked.measure and rows[0]["fits"]:
         rows[0] |= measured(job, plan, asked.tokens) | {"basis": "steps"}
@@ -77,7 +76,7 @@ def _predict(job: Job, plan: Plan, model: Architecture, whole: Work, card: Card,
         "plan": asdict(route.plan(plan.memory)),
         "available_bytes": planner.budget(plan, card),
         "bytes_by_part": parts,
-        "peak_bytes": sum(parts.values()) - CONTEXT_BYTES,  # the allocator's, as train and bench report it
+        "peak_bytes": sum(parts.values()) - parts["context"],  # the allocator's, as train and bench report it
         "tokens_per_second": speed if fits else None,
         "seconds_by_part": {"steps": (whole.tokens or 0) / speed},
     }

@@ -41,6 +41,8 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_card: Callab
         own["tuning"] = asdict(engine.tuning)
     device, rate = engine.card.device, arm.job.peak_rate
     marks, scores = [clock(device)], []
+    if isinstance(engine, Learner):  # a few steps would meet few sizes twice, and so say nothing of a run
+        engine.warm_up(steps)
     for documents in steps:
         scores.append(engine.step(documents, rate))
         marks.append(clock(device))

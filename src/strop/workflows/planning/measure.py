@@ -28,8 +28,8 @@ from strop.workflows.benchmark.processes import holding_card, run_one
 from strop.workflows.planning.work import Work, work
 from strop.workflows.train import train
 
-# Steps are timed until there are so many and they have taken so many seconds: either pair will do.
-_ENOUGH = (10, 5), (2, 60)
+# Steps are timed until there are so many and they have taken so many seconds: any pair will do.
+_ENOUGH = (10, 5), (5, 10), (2, 60)
 _SURVEYED_STEPS, _SURVEYED_TOKENS = 512, 2**25
 _HELD_OUT_PASSES = 16
 _START_PARTS = "imports", "data", "loading", "compiling", "saving"

@@ -10,6 +10,11 @@ from strop.training.rates import likely_rates
 from strop.workflows.benchmark.limit import clock, sustained_rate
 
 
+def untimed() -> dict[str, Any]:
+    """This machine's `card`, and its likely `rates`: enough where real steps will be timed."""
+    return {"card": (card := this_card()), "rates": likely_rates(card)}
+
+
 def timed(dtype: str) -> dict[str, Any]:
     """This machine's `card`, and its `rates` for a job's --dtype."""
     card = this_card()
