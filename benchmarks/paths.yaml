@@ -1,4 +1,4 @@
-# The job of small.yaml, with one of strop's means taken away at a time. A plan that recomputes has no CUDA graphs.
+# The job of small.yaml, with one of strop's means taken away at a time. With offload=all there are no CUDA graphs.
 model: Qwen/Qwen3-0.6B
 seq_len: 2048
 batch: 8
@@ -11,5 +11,6 @@ engine:
   - strop:attention=triton
   - strop:attention=plain
   - strop:micro-batch=1
+  - strop:micro-batch=1:offload=all
   - strop:eager=on
   - strop:dtype=fp16

@@ -14,7 +14,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,9 +29,8 @@ from strop.job.planning import Gpu
 from strop.job.settings import Settings, option
 from strop.job.source import read_json
 from strop.training.progress import say
-from strop.workflows.benchmark import groundwork, processes, records
+from strop.workflows.benchmark import groundwork, processes, records, shapes
 from strop.workflows.benchmark.arms import Arm, Sweep, arms
-from strop.workflows.planning.probe import untimed
 
 # Shapes of the two families of which no other benchmark has one.
 OWN = {
@@ -87,6 +85,8 @@ def listed(jobs: Mapping[str, Sequence[str]], asked: Asked, scratch: Path) -> li
     for model, lines in jobs.items():
         config = OWN.get(model) or read_json(Path(asked.configs, f"{model}.json"))
         (path := scratch / f"{model}.json").write_text(json.dumps(config))
+        # With the vocabulary that the random weights will have.
+        path.write_text(json.dumps(shapes.outline(Job(str(path), tokenizer=asked.tokenizer)).config))
         for line in lines:
             weights, shape, memory, data, *others = line.split()
             rows, length = shape.split("x")
@@ -122,14 +122,18 @@ def run(arm: Arm) -> dict[str, Any]:
 def in_turns(every: Sequence[Arm]) -> Iterator[dict[str, Any]]:
     """A job keeps the card from first use to its end. The next imports beside its first start, which is not timed."""
     turn, own, lock = threading.Lock(), threading.local(), processes._lock
-    here = processes.run_one(partial(processes.holding_card, untimed))
+    cards: dict[str, Any] = {}
 
     def lock_in_turn(*arguments: Any) -> Any:
         own.turn = own.turn or turn.acquire()
         return lock(*arguments)
 
+    def look_once(task: processes.Task) -> Any:
+        cards[own.model] = cards.get(own.model) or processes.run_one(task)
+        return cards[own.model]
+
     def job(arm: Arm) -> dict[str, Any]:
-        own.turn = False
+        own.turn, own.model = False, arm.job.model
         try:
             return run(arm)
         finally:
@@ -138,7 +142,7 @@ def in_turns(every: Sequence[Arm]) -> Iterator[dict[str, Any]]:
 
     with (
         mock.patch.object(processes, "_lock", lock_in_turn),
-        mock.patch("strop.workflows.plan.run_one", return_value=here),  # the card is the same for all
+        mock.patch("strop.workflows.plan.run_one", look_once),
         ThreadPoolExecutor(2) as pool,
     ):
         yield from pool.map(job, every)

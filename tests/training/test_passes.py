@@ -139,20 +139,18 @@ def test_fp8_on_the_card_is_within_twice_the_error_of_its_emulation(tmp_path, fa
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, method):
     job = wide_job(tmp_path, family, method=method)
-    plans = [
-        Plan(),
-        Plan(micro_batch=1),
-        Plan(micro_batch=2, attention="triton"),
-        Plan(recompute=1, attention="plain"),
-        Plan(micro_batch=2, recompute=2),
-        Plan(micro_batch=3, recompute="all", offload="all"),
-        Plan(eager=True),
-    ]
-    learners = [reference.learner(job, plan) for plan in plans]
-    assert [learner.route.graphs for learner in learners] == [True, True, True, False, True, False, False]
-    build = (
-        partial(reference.peft_model, learners[0]) if method == "lora" else partial(reference.whole_model, job.model)
-    )
+    graphs_by_plan = {
+        Plan(): True,
+        Plan(micro_batch=1): True,
+        Plan(micro_batch=2, attention="triton"): True,
+        Plan(recompute=1, attention="plain"): False,
+        Plan(micro_batch=2, recompute=2): True,
+        Plan(micro_batch=3, recompute="all", offload="all"): False,
+        Plan(eager=True): False,
+    }
+    build = partial(reference.whole_model, job.model)
+    if method == "lora":
+        build = partial(reference.peft_model, reference.learner(job, Plan()))
     exact, plain = build(torch.float32), build(torch.bfloat16)
     batches = [documents([200, 3, 256, 77, 130]), documents([256] * 4, seed=1), documents([40], seed=2)]
     truths = [reference.backward(exact, batch) for batch in batches]
@@ -160,7 +158,9 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, me
     # A mean loss can be right by luck, so bf16's error in it is taken document by document.
     alone = [[document] for batch in batches for document in batch]
     loss_error = max(abs(reference.backward(plain, one)[0] - reference.backward(exact, one)[0]) for one in alone)
-    for learner in learners:
+    for plan, graphs in graphs_by_plan.items():
+        learner = reference.learner(job, plan)
+        assert learner.route.graphs == graphs
         for batch, (loss, truth), (_, of_plain) in zip(batches, truths, plains, strict=True):
             assert learner.evaluate(batch).loss == pytest.approx(loss, abs=2 * loss_error), learner.plan
             our_loss, ours = gradients(learner, batch)

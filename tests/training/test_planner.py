@@ -76,6 +76,19 @@ def test_a_pass_that_recomputes_has_graphs_only_if_it_would_wait_on_python():
     assert [route.graphs for route in found] == [True] * 4 + [False] * 2
 
 
+def test_a_route_that_counts_on_slices_of_the_mlp_has_no_graphs_which_would_not_slice():
+    route, _ = choose(replace(JOB, seq_len=16384, batch=1), 80, recompute="none", offload="all")
+    assert route.in_mlp(16384) < 16384 and not route.graphs
+
+
+def test_graphs_of_many_sizes_are_counted_outside_the_allocator():
+    route, _ = choose(JOB, 80, micro_batch=2)
+    sizes = {route.size([tokens], 3000) for tokens in range(2, 3001)}
+    assert route.sizes(3000) == len(sizes) == 20
+    full_rows, mixed = (estimate(job, MODEL, route, 3000) for job in (JOB, replace(JOB, data="rows.jsonl")))
+    assert [part for part in mixed if mixed[part] > full_rows[part]] == ["context"]
+
+
 @pytest.mark.parametrize(
     ("name", "capability", "sheet"),
     [("NVIDIA L4", (8, 9), "l4"), ("NVIDIA L40S", (8, 9), "4090"), ("NVIDIA A100-SXM4-80GB", (8, 0), "a100")],

@@ -12,7 +12,7 @@ from strop.cli.main import main
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 ROWS = [
     pytest.param(row, id=f"{name} {row['label']}")
-    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep")
+    for name in ("dense", "dense-memory", "small", "hybrid", "plans-small", "plans-gemma")
     for row in json.loads((RESULTS / f"{name}.json").read_text())["rows"]
     if row["engine"] == "strop" and row["status"] == "ok"
 ]
@@ -28,7 +28,7 @@ def config(tmp_path):
 @pytest.mark.parametrize("row", ROWS)
 def test_predictions_are_near_the_records(shared, row):
     job = strop.Job(**row["job"] | {"model": shared / "shapes" / row["job"]["model"]})
-    result = strop.plan(job, plan=strop.Plan(**row["plan"]), gpu="h100")
+    result = strop.plan(job, plan=strop.Plan(**row["plan"] | {"memory": None}), gpu="h100")
     assert result["peak_bytes"] == pytest.approx(row["peak_bytes"], rel=0.1)
     assert result["tokens_per_second"] == pytest.approx(row["tokens_per_second"], rel=0.2)
     assert (result["parameters"], result["trainable_parameters"]) == (row["parameters"], row["trainable_parameters"])

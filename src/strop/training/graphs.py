@@ -10,7 +10,7 @@ from torch import Tensor
 from strop.kernels.attention import Layout, attend
 from strop.kernels.reel import Lengths, Reel
 from strop.models.recompute import backward
-from strop.models.shape import Architecture, AttentionShape
+from strop.models.shape import Architecture
 from strop.training.trainee import Model
 
 
@@ -44,8 +44,7 @@ class Graphs:
             layout, hidden = Layout(starts, ends, kernel, lengths * (kernel == "cudnn")), self.hidden[:tokens].data
             there, back = Reel(self.pool), Reel(self.pool)
             with on_capture_stream(), torch.enable_grad():
-                if shapes := [each for each in self.shape.attentions if layout.by_cudnn(each.size, each.window)]:
-                    self._plan_attention(shapes[-1], layout)
+                set_up_cudnn(self.shape, layout, hidden)
                 with there.recording():
                     output = self.model(embedded, layout, self.recomputed, False)
                     hidden.copy_(output.data)
@@ -54,10 +53,12 @@ class Graphs:
             self.pairs[tokens, kernel] = there, back
         return self.pairs[tokens, kernel]
 
-    def _plan_attention(self, shape: AttentionShape, layout: Layout) -> None:
-        """Let cuDNN set itself up, which a graph cannot record."""
+
+def set_up_cudnn(model: Architecture, layout: Layout, like: Tensor) -> None:
+    """If it attends for such a pass. A graph cannot record that."""
+    for shape in [each for each in model.attentions if layout.by_cudnn(each.size, each.window)][-1:]:
         counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
-        q, k, v = (self.hidden.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
+        q, k, v = (like.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
         out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)
         backward([out], [out.data])
         del q, k, v, out

@@ -67,7 +67,7 @@ def _needs(job: Job, model: Architecture, most_tokens: int, route: Route) -> int
 def _fastest(
     job: Job, model: Architecture, card: Card, most_tokens: int, ladders: list[_Ladder], memory: int
 ) -> Route | None:
-    """Of each ladder's first rung that fits. A small pass waits on Python, so a larger one can repay recomputing."""
+    """Of each ladder's first rung that fits. A pass has costs of its own, so a larger one can repay recomputing."""
 
     def fits(route: Route) -> bool:
         return _needs(job, model, most_tokens, route) <= memory
@@ -148,7 +148,7 @@ def _ladders(job: Job, plan: Plan, model: Architecture, card: Card, most_tokens:
         recomputed = pinned if isinstance(pinned, int) else recomputed
         rows, offload = plan.micro_batch or rows, plan.offload or offload
         # A graph's memory cannot be lent to the loss. Where memory is short, graphs are for passes that need them.
-        graphs = capturable and (not recomputed or (offload != "all" and waits(rows)))
+        graphs = capturable and offload != "all" and (not recomputed or waits(rows))
         return Route(rows, job.seq_len, recomputed, offload, attention, eager, graphs, shards)
 
     step_rows = blocks(most_tokens, job.seq_len)

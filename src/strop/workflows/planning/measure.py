@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from itertools import count, cycle
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -134,7 +135,8 @@ class _Trial:
             self.seconds[number] = seconds
             if any(len(self.seconds) >= steps and sum(self.seconds.values()) >= least for steps, least in _ENOUGH):
                 break
-        self.capture = max(sum(extra for extra, _ in extras[1:]), 0) / max(sum(new for _, new in extras[1:]), 1)
+        # The median, since the step that first meets cuDNN waits for far more than its graph.
+        self.capture = max(median([extra / new for extra, new in extras[1:]] or [0]), 0)
         one_off = max(sum(extra for extra, _ in extras), 0) + self.capture * len(self.sizes - met)
         seconds_an_operation = sum(self.seconds.values()) / sum(costs[number] for number in self.seconds)
         return tokens / (seconds_an_operation * sum(costs.values())), one_off
