@@ -1,5 +1,6 @@
 """The tuned path as a whole."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -144,7 +145,7 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, me
         Plan(micro_batch=1): True,
         Plan(micro_batch=2, attention="triton"): True,
         Plan(recompute=1, attention="plain"): False,
-        Plan(micro_batch=2, recompute=2): True,
+        Plan(micro_batch=2, recompute=3): True,
         Plan(micro_batch=3, recompute="all", offload="all"): False,
         Plan(eager=True): False,
     }
@@ -183,6 +184,20 @@ def test_other_jobs_are_within_twice_the_error_of_the_plain_forms(tmp_path, opti
     assert allowed < 0.1
     assert error(of(job), truth) <= allowed
     assert error(of(job, recompute="all"), truth) <= allowed
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_in_a_capture_loses_nothing(tmp_path, monkeypatch, caplog):
+    job, batch = replace(wide_job(tmp_path, "gemma4"), seq_len=2048), documents([2048, 1500, 900] * 3)
+    _, truth = gradients(reference.learner(replace(job, dtype="fp32"), Plan(micro_batch=1)), batch)
+    _, plain = gradients(reference.learner(job, Plan(micro_batch=1, eager=True)), batch)
+    gc.collect()
+    torch.cuda.empty_cache()
+    monkeypatch.setattr(planner, "budget", lambda *_: 2**40)  # so that only the allocator knows
+    learner = reference.learner(job, Plan(memory=f"{torch.cuda.memory_reserved() / 2**30 + 5:.1f}GiB"))
+    assert learner.route.graphs
+    assert error(gradients(learner, batch)[1], truth) <= 2 * error(plain, truth)
+    assert "Memory ran out" in caplog.text
 
 
 @pytest.mark.gpu
