@@ -70,6 +70,11 @@ def test_an_mlp_with_no_adapter_keeps_neither_of_its_inputs():
     assert whole - bare == pytest.approx(24 * (2048 + 8192) * JOB.seq_len * 2, rel=0.05)
 
 
+def test_short_rows_are_recomputed_in_large_passes():
+    route, _ = choose(replace(JOB, weights="nf4", seq_len=512, batch=16), 3.2)
+    assert route.recomputed and route.rows > 1
+
+
 def test_a_pass_that_recomputes_has_graphs_only_if_it_would_wait_on_python():
     pins = [(1, 0, "none"), (8, 0, "none"), (1, 9, "none"), (1, 9, "embeddings"), (8, 9, "none"), (1, 9, "all")]
     found = (choose(JOB, 80, micro_batch=rows, recompute=n or "none", offload=offload)[0] for rows, n, offload in pins)
