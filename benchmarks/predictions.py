@@ -163,6 +163,8 @@ def predictions(asked: Asked, jobs: Mapping[str, Sequence[str]] = JOBS) -> None:
             if row["predicted"]["fits"] and row["status"] == "waiting"
         ]
         say(f"{len(left)} of {len(every)} jobs to run")
+        if not left:
+            return
         fill_caches([arm for arm, _ in left])
         for result, (_, row) in zip(in_turns([arm for arm, _ in left]), left, strict=True):
             row.update(result)

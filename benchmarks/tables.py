@@ -84,10 +84,6 @@ def of_breakdown(record: Record) -> Table:
     return tabulate(record["rows"], columns)
 
 
-def over_measured(key: str) -> Callable[[Row], str]:
-    return lambda row: f"{row['predicted'][key] / row[key]:.2f}"
-
-
 def of_whole_run(record: Record) -> Table:
     def drift(key: str) -> Callable[[Row], str]:  # the first tenth holds all that is done once
         return lambda row: f"{row['parts'][-1][key] / row['parts'][:2][-1][key] - 1:+.1%}"
@@ -95,7 +91,7 @@ def of_whole_run(record: Record) -> Table:
     columns = {
         "steps": figure("steps", ",.0f"),
         "seconds": figure("seconds", ",.1f"),
-        "predicted over those": over_measured("seconds"),
+        "predicted over those": lambda row: f"{row['predicted']['seconds'] / row['seconds']:.2f}",
         "tokens/s": figure("tokens_per_second", ",.0f"),
     }
     if any("bench_tokens_per_second" in row for row in record["rows"]):

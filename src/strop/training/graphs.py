@@ -41,8 +41,8 @@ class Graphs:
     def captured(self, tokens: int, kernel: str, lengths: Lengths) -> tuple[Reel, Reel]:
         if (tokens, kernel) not in self.pairs:
             starts, ends, *embedded = (buffer[:tokens] for buffer in self.inputs)
-            layout, hidden = Layout(starts, ends, kernel, lengths * (kernel == "cudnn")), self.hidden[:tokens].data
-            there, back = Reel(self.pool), Reel(self.pool)
+            layout = Layout(starts, ends, kernel, lengths if kernel == "cudnn" else ())
+            hidden, there, back = self.hidden[:tokens].data, Reel(self.pool), Reel(self.pool)
             with on_capture_stream(), torch.enable_grad():
                 set_up_cudnn(self.shape, layout, hidden)
                 with there.recording():
@@ -56,7 +56,8 @@ class Graphs:
 
 def set_up_cudnn(model: Architecture, layout: Layout, like: Tensor) -> None:
     """If it attends for such a pass. A graph cannot record that."""
-    for shape in [each for each in model.attentions if layout.by_cudnn(each.size, each.window)][-1:]:
+    if shapes := [each for each in model.attentions if layout.by_cudnn(each.size, each.window)]:
+        shape = shapes[-1]
         counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
         q, k, v = (like.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
         out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from strop.corpus.document import Document
-from strop.corpus.packing import Stream, join, share_out
+from strop.corpus.packing import Stream, join
 from strop.kernels.attention import Layout
 from strop.kernels.launch import compiling, form
 from strop.kernels.loss import head_loss
@@ -46,8 +46,9 @@ class Passes:
         if not self.graphs:
             return
         with form("triton"):
-            for lengths in (tuple(map(len, some)) for step in steps for some in share_out(step, self.most_tokens)):
-                self.graphs.captured(self.route.size(lengths, self.most_tokens), self.route.kernel(lengths), lengths)
+            for step in steps:
+                for size, kernel, lengths in self.route.passes(step, self.most_tokens):
+                    self.graphs.captured(size, kernel, lengths)
 
     def __call__(self, documents: Sequence[Document], factor: float | None) -> Tensor:
         """The pass's summed loss and right guesses. Given `factor`, adds that multiple of the loss's gradient."""

@@ -1,9 +1,11 @@
 """A plan with nothing left open, in the terms that the step works in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from strop.corpus.document import Document
+from strop.corpus.packing import share_out
 from strop.job import Plan
 from strop.models.decoder import SLICE_TOKENS
 
@@ -48,6 +50,12 @@ class Route:
             return tokens
         grain = 128 if tokens <= 2048 else 256
         return min(-(-tokens // grain) * grain, self.capacity, most_tokens)
+
+    def passes(self, documents: Sequence[Document], most_tokens: int) -> Iterator[tuple[int, str, tuple[int, ...]]]:
+        """For each pass of a step: its size, its kernel, and its documents' lengths."""
+        for some in share_out(documents, min(self.capacity, most_tokens)):
+            lengths = tuple(map(len, some))
+            yield self.size(lengths, most_tokens), self.kernel(lengths), lengths
 
     def sizes(self, most_tokens: int) -> int:
         """How many sizes of graph documents of mixed lengths can need."""

@@ -73,10 +73,10 @@ def waits_on_python(job: Job, model: Architecture, route: Route, card: Card, doc
     """Whether such a pass might, without graphs: hosts differ, and not every pass is full."""
     rates = likely_rates(card)
     rates = replace(rates, operations=_HEADROOM * rates.operations, bytes=_HEADROOM * rates.bytes)
-    launched, replayed = (replace(route, graphs=graphs) for graphs in (False, True))
-    return step_seconds(job, model, launched, card, rates, documents) > step_seconds(
-        job, model, replayed, card, rates, documents
+    launched, replayed = (
+        step_seconds(job, model, replace(route, graphs=graphs), card, rates, documents) for graphs in (False, True)
     )
+    return launched > replayed
 
 
 def product_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:

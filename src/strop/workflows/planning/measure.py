@@ -14,7 +14,6 @@ from typing import Any
 
 from strop.corpus.cache import cached
 from strop.corpus.document import Document
-from strop.corpus.packing import share_out
 from strop.corpus.store import Examples
 from strop.job import Job, Plan, RunError
 from strop.models.checkpoint import Checkpoint
@@ -111,8 +110,7 @@ class _Trial:
 
     def graphs(self, documents: Sequence[Document]) -> set[tuple[int, str]]:
         route, most = self.learner.route, self.whole.most_tokens
-        passes = ([len(each) for each in some] for some in share_out(documents, min(route.capacity, most)))
-        return {(route.size(lengths, most), route.kernel(lengths)) for lengths in passes if route.graphs}
+        return {(size, kernel) for size, kernel, _ in route.passes(documents, most) if route.graphs}
 
     def steps(self) -> tuple[float, float]:
         """The run's steady tokens a second, and its seconds for what is done once: the first step, and new graphs."""

@@ -18,6 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from strop.kernels.decoding import attend_cached
 from strop.kernels.launch import power_of_two
+from strop.kernels.reel import Reel
 from strop.training.graphs import on_capture_stream
 
 _ATTENTION = "strop_slots"
@@ -28,7 +29,7 @@ class Slots:
     def __init__(self, model: Any, width: int, graphs: bool) -> None:
         """For rows of up to `width` tokens. `graphs` needs the Triton form. `reserve` takes the memory."""
         self._model, self._width = model, width
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] | None = {} if graphs else None
+        self._graphs: dict[int, tuple[Reel, Tensor]] | None = {} if graphs else None
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
         self._keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         logits, self._cache = self._read([[0, 0]])  # which shows what each layer keeps
@@ -93,16 +94,13 @@ class Slots:
             return self._forward(rows, max(positions) + 1)
         if rows in self._graphs:
             graph, logits = self._graphs[rows]
-            graph.replay()
+            graph.replay(())
             return logits[:count]
         with on_capture_stream():
             logits = self._forward(rows, self._width)  # the step itself, and the set-up that no graph can record
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
+            graph = Reel(self._pool)
+            with graph.recording():
                 self._graphs[rows] = graph, self._forward(rows, self._width)
-            finally:
-                graph.capture_end()
         return logits[:count]
 
     def _forward(self, rows: int, reach: int) -> Tensor:
