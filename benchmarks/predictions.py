@@ -122,29 +122,20 @@ def run(arm: Arm) -> dict[str, Any]:
 def in_turns(every: Sequence[Arm]) -> Iterator[dict[str, Any]]:
     """A job keeps the card from first use to its end. The next imports beside its first start, which is not timed."""
     turn, own, lock = threading.Lock(), threading.local(), processes._lock
-    cards: dict[str, Any] = {}
 
     def lock_in_turn(*arguments: Any) -> Any:
         own.turn = own.turn or turn.acquire()
         return lock(*arguments)
 
-    def look_once(task: processes.Task) -> Any:
-        cards[own.model] = cards.get(own.model) or processes.run_one(task)
-        return cards[own.model]
-
     def job(arm: Arm) -> dict[str, Any]:
-        own.turn, own.model = False, arm.job.model
+        own.turn = False
         try:
             return run(arm)
         finally:
             if own.turn:
                 turn.release()
 
-    with (
-        mock.patch.object(processes, "_lock", lock_in_turn),
-        mock.patch("strop.workflows.plan.run_one", look_once),
-        ThreadPoolExecutor(2) as pool,
-    ):
+    with mock.patch.object(processes, "_lock", lock_in_turn), ThreadPoolExecutor(2) as pool:
         yield from pool.map(job, every)
 
 

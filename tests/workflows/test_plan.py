@@ -65,6 +65,20 @@ def test_data_gives_the_real_lengths_and_measuring_real_steps(tmp_path):
     assert result["seconds"] == pytest.approx(result["start_seconds"] + result["tokens"] / result["tokens_per_second"])
 
 
+@pytest.mark.parametrize(("steady", "seconds"), [(10, 10.5), (1000, 1003)])
+def test_what_only_a_machines_first_process_pays_is_left_out_where_it_matters(tmp_path, monkeypatch, steady, seconds):
+    once = iter([3, 0.5])
+
+    def trial(task):
+        parts = {"start": 0, "steps": steady + (one_off := next(once))}
+        rest = {"plan": {}, "peak_bytes": 1, "tokens_per_second": 1, "import_seconds": 0}
+        return rest | {"seconds_by_part": parts, "one_off_seconds": one_off}
+
+    monkeypatch.setattr("strop.workflows.planning.measure.run_one", trial)
+    job = strop.Job(tiny.checkpoint(tmp_path / "model"), seq_len=16, steps=5)
+    assert strop.plan(job, measure=True)["seconds"] == seconds
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [(["--gpu", "v100"], "t4 or l4"), (["--gpu", "t4", "--measure"], "Give one"), (["--price", "1"], "--tokens")],

@@ -49,8 +49,7 @@ def plan(job: Job, *, plan: Plan = _DERIVED, **options: Any) -> dict[str, Any]:
     rows = [_predict(job, plan, model, whole, *from_sheet(name)) for name in asked.gpu]
     if not rows:
         # A process keeps part of a card that it has used, which the steps to be measured would then lack.
-        look = partial(untimed, job, model)
-        here = run_one(partial(holding_card, look)) if asked.measure else timed(job.dtype)
+        here = run_one(partial(holding_card, untimed)) if asked.measure else timed(job.dtype)
         rows = [_predict(job, plan, model, whole, here["card"], here["rates"]) | {"basis": "rates"}]
     if asked.measure and rows[0]["fits"]:
         rows[0] |= measured(job, plan, asked.tokens) | {"basis": "steps"}

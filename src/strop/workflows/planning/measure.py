@@ -24,7 +24,7 @@ from strop.training.saving import USUAL_SECONDS, Saver
 from strop.workflows.benchmark import groundwork, shapes
 from strop.workflows.benchmark.arms import Arm, Tuning
 from strop.workflows.benchmark.limit import clock, needed_operations
-from strop.workflows.benchmark.processes import holding_card, run_one
+from strop.workflows.benchmark.processes import Task, holding_card, run_one
 from strop.workflows.planning.work import Work, work
 from strop.workflows.train import train
 
@@ -33,28 +33,35 @@ _ENOUGH = (10, 5), (5, 10), (2, 60)
 _SURVEYED_STEPS, _SURVEYED_TOKENS = 512, 2**25
 _HELD_OUT_PASSES = 16
 _START_PARTS = "imports", "data", "loading", "compiling", "saving"
+_MATTERS = 0.02  # of the whole run's time
 
 
 def measured(job: Job, plan: Plan, tokens: float | None) -> dict[str, Any]:
     """What `train` would report of its plan, memory and time, if it ran next."""
     (model,) = groundwork.models([Arm("strop", job, plan, Tuning(), "strop")], scratch=job.method == "full")
+    trial = partial(_trial, job, plan, model.checkpoint, model.unwritten, tokens)
+    found = _in_scratch(lambda folder: partial(trial, folder))
+    # A first trial fills caches that the run will find, Triton's and cuDNN's. Where that matters, time things again.
+    if found["one_off_seconds"] > _MATTERS * sum(found["seconds_by_part"].values()):
+        found = _in_scratch(lambda folder: partial(trial, folder))
+    parts = found["seconds_by_part"]
+    parts["start"] += found["import_seconds"]
+    if job.data != () and parts["start"] > _MATTERS * sum(parts.values()):
+        brief = replace(job, steps=1, epochs=None, holdout=0, eval_data=(), save_every=None, track=(), push=None)
+        brief = replace(brief, model=model.checkpoint.name) if model.unwritten else brief
+        run = partial(train, brief, plan=Plan(**found["plan"]))
+        real = _in_scratch(lambda folder: partial(holding_card, partial(run, folder / "run")))
+        parts["start"] = sum(real["seconds_by_part"][part] for part in _START_PARTS)
+    return {key: found[key] for key in ("plan", "peak_bytes", "tokens_per_second", "seconds_by_part")}
+
+
+def _in_scratch(task: Callable[[Path], Task]) -> dict[str, Any]:
+    """The result of a task that is given a folder to save in, in a process of its own."""
     with tempfile.TemporaryDirectory(dir=cached("trials", [], lambda folder: None)) as folder:
         try:
-            found = run_one(partial(_trial, job, plan, model.checkpoint, model.unwritten, tokens, Path(folder)))
-            parts = found["seconds_by_part"]
-            parts["start"] += found["import_seconds"]
-            # That start may have filled caches that the run will find. Where it matters, start as a run does.
-            if job.data != () and parts["start"] > 0.02 * sum(parts.values()):
-                brief = replace(
-                    job, steps=1, epochs=None, holdout=0, eval_data=(), save_every=None, track=(), push=None
-                )
-                brief = replace(brief, model=model.checkpoint.name) if model.unwritten else brief
-                run = partial(train, brief, Path(folder, "run"), plan=Plan(**found["plan"]))
-                real = run_one(partial(holding_card, run))["seconds_by_part"]
-                parts["start"] = sum(real[part] for part in _START_PARTS)
+            return run_one(task(Path(folder)))
         except RunError as error:
             raise RunError(f"The steps could not be timed: {error}") from None
-    return {key: found[key] for key in ("plan", "peak_bytes", "tokens_per_second", "seconds_by_part")}
 
 
 def _trial(
@@ -88,6 +95,7 @@ def _trial(
         "plan": asdict(learner.plan),
         "peak_bytes": peak_bytes(learner.card.device),
         "tokens_per_second": whole.tokens / steps if whole.tokens else speed,
+        "one_off_seconds": one_off if whole.tokens else 0.0,  # of a run whose time is asked for
         "seconds_by_part": {"start": start, "steps": steps, "evaluating": evaluating, "saving": saving},
     }
 
