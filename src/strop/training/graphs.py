@@ -44,7 +44,7 @@ class Graphs:
             layout = Layout(starts, ends, kernel, lengths if kernel == "cudnn" else ())
             hidden, there, back = self.hidden[:tokens].data, Reel(self.pool), Reel(self.pool)
             with on_capture_stream(), torch.enable_grad():
-                set_up_cudnn(self.shape, layout, hidden)
+                self._set_up_cudnn(layout)
                 with there.recording():
                     output = self.model(embedded, layout, self.recomputed, False)
                     hidden.copy_(output.data)
@@ -53,17 +53,16 @@ class Graphs:
             self.pairs[tokens, kernel] = there, back
         return self.pairs[tokens, kernel]
 
-
-def set_up_cudnn(model: Architecture, layout: Layout, like: Tensor) -> None:
-    """If it attends for such a pass. A graph cannot record that."""
-    if shapes := [each for each in model.attentions if layout.by_cudnn(each.size, each.window)]:
-        shape = shapes[-1]
-        counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
-        q, k, v = (like.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
-        out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)
-        backward([out], [out.data])
-        del q, k, v, out
-        torch.cuda.empty_cache()
+    def _set_up_cudnn(self, layout: Layout) -> None:
+        """If it attends for such a pass. A graph cannot record that."""
+        if shapes := [each for each in self.shape.attentions if layout.by_cudnn(each.size, each.window)]:
+            shape = shapes[-1]
+            counts, tokens = (shape.heads, shape.key_heads, shape.key_heads), len(layout.starts)
+            q, k, v = (self.hidden.new_zeros(tokens, count, shape.size, requires_grad=True) for count in counts)
+            out = attend(q, k, v, layout, None, shape.scale or shape.size**-0.5)
+            backward([out], [out.data])
+            del q, k, v, out
+            torch.cuda.empty_cache()
 
 
 @cache

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import count, cycle
@@ -24,7 +24,7 @@ from strop.training.saving import USUAL_SECONDS, Saver
 from strop.workflows.benchmark import groundwork, shapes
 from strop.workflows.benchmark.arms import Arm, Tuning
 from strop.workflows.benchmark.limit import clock, needed_operations
-from strop.workflows.benchmark.processes import Task, holding_card, run_one
+from strop.workflows.benchmark.processes import holding_card, run_one
 from strop.workflows.planning.work import Work, work
 from strop.workflows.train import train
 
@@ -39,27 +39,33 @@ _MATTERS = 0.02  # of the whole run's time
 def measured(job: Job, plan: Plan, tokens: float | None) -> dict[str, Any]:
     """What `train` would report of its plan, memory and time, if it ran next."""
     (model,) = groundwork.models([Arm("strop", job, plan, Tuning(), "strop")], scratch=job.method == "full")
-    trial = partial(_trial, job, plan, model.checkpoint, model.unwritten, tokens)
-    found = _in_scratch(lambda folder: partial(trial, folder))
+
+    def trial() -> dict[str, Any]:
+        with _scratch() as folder:
+            return run_one(partial(_trial, job, plan, model.checkpoint, model.unwritten, tokens, folder))
+
+    found = trial()
     # A first trial fills caches that the run will find, Triton's and cuDNN's. Where that matters, time things again.
     if found["one_off_seconds"] > _MATTERS * sum(found["seconds_by_part"].values()):
-        found = _in_scratch(lambda folder: partial(trial, folder))
+        found = trial()
     parts = found["seconds_by_part"]
     parts["start"] += found["import_seconds"]
     if job.data != () and parts["start"] > _MATTERS * sum(parts.values()):
         brief = replace(job, steps=1, epochs=None, holdout=0, eval_data=(), save_every=None, track=(), push=None)
         brief = replace(brief, model=model.checkpoint.name) if model.unwritten else brief
-        run = partial(train, brief, plan=Plan(**found["plan"]))
-        real = _in_scratch(lambda folder: partial(holding_card, partial(run, folder / "run")))
-        parts["start"] = sum(real["seconds_by_part"][part] for part in _START_PARTS)
+        with _scratch() as folder:
+            run = partial(train, brief, folder / "run", plan=Plan(**found["plan"]))
+            real = run_one(partial(holding_card, run))["seconds_by_part"]
+        parts["start"] = sum(real[part] for part in _START_PARTS)
     return {key: found[key] for key in ("plan", "peak_bytes", "tokens_per_second", "seconds_by_part")}
 
 
-def _in_scratch(task: Callable[[Path], Task]) -> dict[str, Any]:
-    """The result of a task that is given a folder to save in, in a process of its own."""
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """A folder for one timed process to save in."""
     with tempfile.TemporaryDirectory(dir=cached("trials", [], lambda folder: None)) as folder:
         try:
-            return run_one(task(Path(folder)))
+            yield Path(folder)
         except RunError as error:
             raise RunError(f"The steps could not be timed: {error}") from None
 
