@@ -9,8 +9,11 @@ engine:
   - strop
   - unsloth:micro-batch=2
   - liger:micro-batch=1:compile=on
+  - liger:micro-batch=2:compile=on
   - strop:weights=fp8
   - liger:weights=fp8:micro-batch=1:compile=on
+  - liger:weights=fp8:micro-batch=2:compile=on
+  - unsloth:weights=fp8:micro-batch=2
   - strop:weights=nf4
   - strop:weights=figquant
   - unsloth:weights=nf4:micro-batch=2

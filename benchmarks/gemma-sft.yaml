@@ -17,7 +17,6 @@ optimizer: adamw8bit
 save_every: 100
 keep: 2
 untimed: 2
-timed: 6
 engine:
   - strop
   - liger:micro-batch=3:compile=on

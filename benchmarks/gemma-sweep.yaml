@@ -4,7 +4,6 @@ weights: nf4
 dropout: 0.05
 targets: attn+mlp
 untimed: 2
-timed: 6
 sweep:
   - rank=128,256
 engine:
