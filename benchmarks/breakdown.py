@@ -47,7 +47,7 @@ KINDS = ("products", "adapters", "attention", "loss", "element-wise", "optimiser
 # By the file that an operation is called from, the innermost first. The head's products count as loss.
 FILES = {
     "loss": ("loss",),
-    "attention": ("attention", "flash", "strips", "delta", "delta_chunks", "pointer"),
+    "attention": ("attention", "flash", "strips", "delta", "delta_chunks", "pointer", "pointer_tiles"),
     "adapters": ("adapter", "dropout", "masked"),
     "products": ("frozen", "fourbit", "learned"),
     "optimiser": ("adamw", "parameters"),
@@ -84,7 +84,7 @@ class Labels(TorchDispatchMode):
             return "attention"
         if kind := next((kind for file in files for kind in FILES if file in FILES[kind]), None):
             return kind
-        if name in PRODUCTS and not (self.adapted and "linear" in files):
+        if name == "_product" or (name in PRODUCTS and not (self.adapted and "linear" in files)):  # BitLM's, in Triton
             return "products"
         if name in PRODUCTS:  # tokens by a frozen weight; an adapter's gradient has its left factor transposed
             left, right = arguments[PRODUCTS[name] :][:2]
@@ -97,7 +97,7 @@ class Labels(TorchDispatchMode):
         run = triton.JITFunction.run
 
         def labelled(function: Any, *arguments: Any, **options: Any) -> Any:
-            with record_function(f"{LABEL}{self.kind('', ())}: {function.__name__}"):
+            with record_function(f"{LABEL}{self.kind(function.__name__, ())}: {function.__name__}"):
                 return run(function, *arguments, **options)
 
         with self, mock.patch.object(triton.JITFunction, "run", labelled):
