@@ -13,7 +13,6 @@ engine:
   - strop:weights=fp8
   - liger:weights=fp8:micro-batch=1:compile=on
   - liger:weights=fp8:micro-batch=2:compile=on
-  - unsloth:weights=fp8:micro-batch=2
   - strop:weights=nf4
   - strop:weights=figquant
   - unsloth:weights=nf4:micro-batch=2

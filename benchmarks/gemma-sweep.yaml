@@ -13,6 +13,5 @@ engine:
   - liger:batch=8:seq-len=2048:micro-batch=4:compile=on
   - strop:batch=4:seq-len=4096
   - liger:batch=4:seq-len=4096:micro-batch=2:compile=on
-  - unsloth:rank=128:batch=4:seq-len=4096:micro-batch=2
   - strop:batch=2:seq-len=8192
   - liger:batch=2:seq-len=8192:micro-batch=1:compile=on

@@ -10,10 +10,8 @@ import strop
 from strop.cli.main import main
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
-WAITED = "strop:rank=128:batch=4:seq-len=2048"
-STALE = pytest.mark.xfail(reason="recorded without the graphs that are predicted", raises=AssertionError, strict=True)
 ROWS = [
-    pytest.param(row, id=f"{name} {row['label']}", marks=[STALE] if row["label"] == WAITED else [])
+    pytest.param(row, id=f"{name} {row['label']}")
     for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep", "plans-small", "plans-gemma")
     for row in json.loads((RESULTS / f"{name}.json").read_text())["rows"]
     if row["engine"] == "strop" and row["status"] == "ok"
