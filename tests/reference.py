@@ -14,7 +14,8 @@ from strop.training.trainer import Trainer
 
 
 def skip_if_peft_misreads(family):
-    if family in ("deepseek_v3", "hunyuan_v1_moe", "longcat_flash") and Version(peft.__version__) < Version("0.22"):
+    with_dense_mlps = "deepseek_v3", "hunyuan_v1_moe", "longcat_flash", "qwen3_moe"
+    if family in with_dense_mlps and Version(peft.__version__) < Version("0.22"):
         pytest.skip("PEFT before 0.22 takes the targets in a dense or shared MLP for the experts'")
 
 

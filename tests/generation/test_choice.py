@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from strop import RunError
-from strop.generation.choice import Chooser
+from strop.generation.choice import Chooser, top_k
 from strop.generation.draft import Draft
 from strop.generation.request import Request, Rule
 
@@ -21,13 +21,13 @@ def chosen(logits, rule, temperature):
 
 
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "min_p"), [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (8, 0.8, 0), (99, 1, 0), (12, 0.95, 0.3)]
+    ("k", "top_p", "min_p"), [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (8, 0.8, 0), (99, 1, 0), (12, 0.95, 0.3)]
 )
-def test_tokens_are_drawn_as_transformers_weighs_them(top_k, top_p, min_p):
+def test_tokens_are_drawn_as_transformers_weighs_them(k, top_p, min_p):
     torch.manual_seed(0)
     logits, count = 2 * torch.randn(1, 16), 4000
-    drafts = chosen(logits.expand(count, -1), Rule(top_k, top_p, (), min_p=min_p), 1.6)
-    warpers = [transformers.TemperatureLogitsWarper(1.6), transformers.TopKLogitsWarper(top_k or 16)]
+    drafts = chosen(logits.expand(count, -1), Rule(k, top_p, (), min_p=min_p), 1.6)
+    warpers = [transformers.TemperatureLogitsWarper(1.6), transformers.TopKLogitsWarper(k or 16)]
     warpers += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     shares = transformers.LogitsProcessorList(warpers)(None, logits).softmax(1)
     drawn = Counter(draft.tokens[0] for draft in drafts)
@@ -41,3 +41,10 @@ def test_tokens_are_drawn_as_transformers_weighs_them(top_k, top_p, min_p):
 def test_logits_that_are_not_finite_give_no_answer(temperature, value):
     with pytest.raises(RunError, match="not finite"):
         chosen(torch.tensor([[1.0, value, 0.0]]), Rule(2, 0.9, ()), temperature)
+
+
+@pytest.mark.parametrize("width", [640, 1280, 1281])
+def test_top_k_by_blocks_is_top_k(width):
+    scores = torch.randn(50, width, generator=torch.Generator().manual_seed(width))
+    scores[0, 130:140] += 10  # all in one block
+    assert all(map(torch.equal, top_k(scores, 5), scores.topk(5)))

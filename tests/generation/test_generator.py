@@ -110,7 +110,8 @@ def test_any_other_model_goes_through_generate(tmp_path, monkeypatch, family):
 def test_a_saved_adapter_answers_as_peft_does(llama, tmp_path, weights, targets, native):
     run = runs.adapter(tmp_path, llama, {"weights": weights}, target_modules=targets)
     with loaded(run) as generator:
-        assert_as_transformers(runs.reference(run, weights), requests(), generator(requests(), RULE))
+        completions = generator(requests(), RULE)
+    assert_as_transformers(runs.reference(run, weights), requests(), completions)
     assert isinstance(generator.model, NativeModel) == native
 
 
@@ -208,8 +209,8 @@ def recorded_graphs(monkeypatch):
     from recorded import graphs_on_the_cpu
 
     graphs_on_the_cpu(monkeypatch)
-    monkeypatch.setattr("strop.kernels.few_rows._ROW_TILE", (256, 128))  # few programs, which the interpreter needs
-    monkeypatch.setattr("strop.kernels.few_rows._DOT_TILE", (256, 128))
+    for tile in ("_ROW_TILE", "_DOT_TILE"):  # few programs, which the interpreter needs
+        monkeypatch.setattr(f"strop.kernels.few_rows.{tile}", (256, 128, 4, 1))
     monkeypatch.setattr("strop.kernels.paged_attention._SPLITS", (1,))
 
 
@@ -252,6 +253,20 @@ def test_replayed_graphs_follow_the_weights_as_they_train(tmp_path, family, opti
         seen.append(graphed._runner._graphs[1])
         trainer.step(reference.sequences([20, 9]), 0.01)
     assert seen[0] is seen[1]
+
+
+@pytest.mark.usefixtures("recorded_graphs", "interpreted")
+def test_many_rows_read_the_margin_of_the_adapter_as_it_now_is(tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.kernels.few_rows._MAX_ROWS", 0)
+    job = Job(tiny.checkpoint(tmp_path, "qwen2", num_hidden_layers=1), dtype="fp32", seq_len=32, targets="attn")
+    model, asked = reference.trainer(job, Plan()).model, [Request((5, 6), 2, 0.0, 0)]
+    folded = Generator(model.language_model())
+    folded._triton = folded._graphs = True
+    for _ in range(2):
+        model.parameters.values += 0.05 * torch.randn_like(model.parameters.values)
+        (found,), (expected,) = folded(asked, RULE), Generator(model.language_model())(asked, RULE)
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert any(each._folded for each in folded.model._linears)
 
 
 @pytest.mark.gpu

@@ -28,7 +28,7 @@ from strop.kernels.gate import gate
 from strop.kernels.gated_norm import gated_norm
 from strop.kernels.grouped import Routing
 from strop.kernels.heads import Heads, split_heads
-from strop.kernels.launch import compiling
+from strop.kernels.launch import compiling, dependent_launch
 from strop.kernels.layout import Layout
 from strop.kernels.linear import linear, margin_for
 from strop.kernels.loss import Head, head_loss
@@ -38,6 +38,7 @@ from strop.kernels.paged import PAGE, Cache, PagedBatch
 from strop.kernels.paged_attention import attend_paged
 from strop.kernels.paged_heads import split_and_store
 from strop.kernels.recurrent import recur
+from strop.kernels.sampling import draw, token_logprobs
 from strop.kernels.trainable import TrainableMatrix
 from strop.models.bitlm.attention import Noise, Scoring
 from strop.models.bitlm.block import Block, Context, block_triton
@@ -62,6 +63,7 @@ def bitlm_layer(stream, head_dim, layout):
     return block_triton(stream, None, block, Context(layout, scoring, noise, 1e-6), 0)[0]
 
 
+@dependent_launch()
 def launch_generation(dtype, has_dot):
     def new(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype)
@@ -83,6 +85,9 @@ def launch_generation(dtype, has_dot):
     split_and_store(
         new(3, 1024), kinds, new(3, 128).float(), 1e-6, batch, Cache(512, table, (new(2, PAGE, 2, 128),) * 2)
     )
+    gate(add_norm(new(3, 2048), Update(new(3, 2048)), new(2048), 1e-6)[1])
+    gated_norm(new(3, 4, 128), new(3, 512), new(128), 1e-6)
+    token_logprobs(new(3, 50000), draw(new(3, 50000), new(3).float(), new(3).float()))
     matrix, adapter = torch.randn(64, 2048), Adapter(new(16, 2048), new(64, 16), ((0, 64),), 2.0)
     for weight in (Dense(matrix.to(dtype)), FourBit((pack(matrix, "nf4"),), dtype), Fp8Weight.of([matrix], dtype)):
         for rows in (1, 16, 64):

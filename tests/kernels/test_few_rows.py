@@ -12,7 +12,7 @@ from strop.models.storage import Storage
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(
     ("weights", "inputs", "rank"),
-    [("bf16", 1100, 5), ("nf4", 192, 40), ("figquant", 1152, 0), ("figquant-classic", 128, 2), ("fp8", 48, 3)],
+    [("bf16", 4200, 5), ("nf4", 192, 40), ("figquant", 1152, 0), ("figquant-classic", 128, 2), ("fp8", 48, 3)],
 )
 def test_few_rows_give_what_the_layer_does(rows, weights, inputs, rank):
     def compute(dtype):

@@ -66,6 +66,7 @@ def transformers_model(folder, weights="bf16"):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_of_adapters(base, family, monkeypatch):
+    reference.skip_if_peft_misreads(family)
     monkeypatch.setattr("strop.corpus.forest._MICRO_BATCH_COST", 0)
     trainer = reference.trainer(Job(base(family), dtype="fp32", seq_len=32, rank=3), Plan())
     assert isinstance(trainer.backend, NativeBackend)
@@ -126,6 +127,7 @@ def _are_logits(x):
     ],
 )
 def test_a_run_loads_in_peft_generates_and_merges(base, tmp_path, family, weights):
+    reference.skip_if_peft_misreads(family)
     options = {"steps": 3, "lr": 0.01, "rank": 2, "dtype": "fp32", "dropout": 0.1, "batch": 4}
     strop.train(Job(base(family), jobs.ROWS, weights=weights, **options), run := tmp_path / "run")
     model = transformers_model(base(family), weights)
@@ -235,6 +237,7 @@ def test_targets(base, tmp_path, targets, expected):
     strop.train(Job(base("qwen3_moe"), jobs.ROWS, targets=targets, steps=1), tmp_path)
     stored = set(json.loads((tmp_path / "run.json").read_bytes())["job"]["targets"])
     assert stored - {"k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"} == expected
+    reference.skip_if_peft_misreads("qwen3_moe")
     loaded = peft.PeftModel.from_pretrained(transformers_model(base("qwen3_moe")), tmp_path)
     assert peft.get_peft_model_state_dict(loaded).keys() == jobs.adapter(tmp_path).keys()
 

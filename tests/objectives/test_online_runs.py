@@ -99,6 +99,12 @@ def test_if_memory_runs_out_the_cache_goes_before_the_plan_changes(job, run, tmp
     assert jobs.metrics(tmp_path) == [pytest.approx(line, abs=1e-4) for line in jobs.metrics(run)]
 
 
+@pytest.mark.cpu  # on a GPU, sharing does not pay for so small a model
+def test_each_prompt_is_trained_once(run):
+    summary = json.loads((run / "summary.json").read_text())
+    assert 0 < summary["computed_tokens"] < 0.5 * summary["tokens"]
+
+
 def test_the_answers_are_kept_and_reported_as_text(job, run, tmp_path):
     lines, first = answering.stored(run), jobs.metrics(run)[0]
     rewards = [answer["reward"] for line in lines if line["step"] == 1 for answer in line["answers"]]
@@ -106,8 +112,6 @@ def test_the_answers_are_kept_and_reported_as_text(job, run, tmp_path):
     assert first["reward"] == first["rewards/low"] == pytest.approx(sum(rewards) / 12)
     rows = [{line["row"] for line in lines if line["held_out"] == held} for held in (False, True)]
     assert list(map(len, rows)) == [8, 3] and not rows[0] & rows[1]
-    summary = json.loads((run / "summary.json").read_text())
-    assert 0 < summary["computed_tokens"] < 0.5 * summary["tokens"]  # each prompt is trained once
 
     strop.train(replace(job, data=[{"prompt": "<script>"}], holdout=0.0, steps=1), tmp_path / "other")
     strop.report([run, tmp_path / "other"], tmp_path / "report.html")

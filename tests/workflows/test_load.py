@@ -17,7 +17,7 @@ from strop.corpus.prepare import prepare
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     base = tiny.checkpoint(tmp_path_factory.mktemp("base"))
-    return runs.adapter(tmp_path_factory.mktemp("run"), base, {})
+    return runs.adapter(tmp_path_factory.mktemp("run"), base, {"dtype": "fp32"})
 
 
 @pytest.mark.parametrize("weights", [None, "nf4"])

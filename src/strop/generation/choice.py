@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from strop.generation.request import Rule
-from strop.kernels.launch import send
+from strop.kernels.launch import send, use_triton
+from strop.kernels.sampling import MIN_TEMPERATURE, draw, token_logprobs
 
 _MAX_LOGITS = 2**24  # that are worked on at a time, where top-k has not thinned them
+_BLOCK = 128  # of logits, for top-k
 
 
 class Chooser:
@@ -36,32 +38,40 @@ class Chooser:
             scores = torch.where(scores < 0, scores * penalty, scores / penalty).where(self._seen[slots], scores)
         if len(self._suppressed):
             scores = scores.index_fill(1, self._suppressed, -torch.inf)
-        tokens = scores.argmax(1, keepdim=True)
-        if not self.greedy:
+        if self.greedy:
+            tokens = draw(scores, temperatures, uniforms) if use_triton() else scores.argmax(1)
+        else:
             rows = len(scores) if self.rule.top_k else max(_MAX_LOGITS // scores.shape[1], 1)
-            parts = zip(*(x.split(rows) for x in (scores, temperatures[:, None], uniforms[:, None])), strict=True)
-            tokens = tokens.where(temperatures[:, None] == 0, torch.cat([self._drawn(*part) for part in parts]))
+            parts = zip(*(x.split(rows) for x in (scores, temperatures, uniforms)), strict=True)
+            tokens = torch.cat([self._drawn(*part) for part in parts])
         if self._seen is not None:
-            self._seen.view(-1).index_fill_(0, slots.long() * logits.shape[1] + tokens[:, 0], True)
-        if self.rule.tempered:  # a padding row's temperature is 0
-            logits = logits / temperatures[:, None].clamp(min=1e-5)
-        return tokens[:, 0], logits.log_softmax(1, dtype=torch.float32).gather(1, tokens)[:, 0]
+            self._seen.view(-1).index_fill_(0, slots.long() * logits.shape[1] + tokens, True)
+        return tokens, token_logprobs(logits, tokens, temperatures if self.rule.tempered else None)
 
-    def _drawn(self, scores: Tensor, temperature: Tensor, uniform: Tensor) -> Tensor:
+    def _drawn(self, scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
         rule, ids = self.rule, None
         if rule.top_k:
-            scores, ids = scores.topk(min(rule.top_k, scores.shape[1]))
+            scores, ids = top_k(scores, min(rule.top_k, scores.shape[1]))
         elif rule.top_p < 1:
             scores, ids = scores.sort(descending=True)
-        probs = (scores.float() / temperature.clamp(min=1e-5)).softmax(1)
-        if rule.top_p < 1:
-            probs = probs.masked_fill(probs.cumsum(1) - probs >= rule.top_p, 0)
-        if rule.min_p:
-            probs = probs.masked_fill(probs < rule.min_p * probs.amax(1, keepdim=True), 0)
-        if ids is not None:  # in the order of the ids, which rounding cannot swap
-            ids, order = ids.sort()
-            probs = probs.gather(1, order)
-        # A GPU's running sums may dip by rounding, so a token is chosen only among those with a probability.
-        sums = probs.cumsum(1).masked_fill_(probs == 0, -1)
-        chosen = (sums >= uniform * sums.amax(1, keepdim=True)).byte().argmax(1, keepdim=True)
-        return chosen if ids is None else ids.gather(1, chosen)
+        if rule.top_p < 1 or rule.min_p:
+            probs = (scores.float() / temperatures[:, None].clamp(min=MIN_TEMPERATURE)).softmax(1)
+            if rule.top_p < 1:
+                scores = scores.masked_fill(probs.cumsum(1) - probs >= rule.top_p, -torch.inf)
+            if rule.min_p:
+                scores = scores.masked_fill(probs < rule.min_p * probs.amax(1, keepdim=True), -torch.inf)
+        if ids is None:
+            return draw(scores, temperatures, uniforms)
+        ids, order = ids.sort()  # in the order of the ids, which rounding cannot swap
+        return ids.gather(1, draw(scores.gather(1, order), temperatures, uniforms)[:, None])[:, 0]
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`, with one read of the scores: the best k lie in the k blocks whose maxima are highest."""
+    rows, width = scores.shape
+    if width % _BLOCK or width <= k * _BLOCK:
+        return scores.topk(k)
+    blocks = scores.unflatten(1, (-1, _BLOCK))
+    best = blocks.amax(2).topk(k, sorted=False).indices
+    values, places = blocks.gather(1, best[..., None].expand(rows, k, _BLOCK)).flatten(1).topk(k)
+    return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK

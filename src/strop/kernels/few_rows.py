@@ -14,16 +14,19 @@ import torch
 from torch import Tensor
 
 from strop.kernels.adapter import Adapter, b_lookup
-from strop.kernels.fourbit import SCALE_BLOCK, Packed, stored_as
+from strop.kernels.fourbit import SCALE_BLOCK, Packed, four_bit_tile, stored_as
 from strop.kernels.fp8_weights import Fp8Weight
 from strop.kernels.frozen import Dense, FourBit, Frozen
 from strop.kernels.jit import Float, Int, Pointer, Rows, Tile, kernel, tl
-from strop.kernels.launch import cdiv, contiguous_rows, dot_block, has_dot, has_fp8, launch, use_triton
+from strop.kernels.launch import cdiv, contiguous_rows, dot_block, has_dot, has_fp8, launch, next_power_of_2, use_triton
 from strop.kernels.linear import base_weight
+from strop.kernels.pdl import wait_before_next, wait_for_inputs
 
 _MAX_ROWS, _MAX_QUANTISED_ROWS = 16, 64
-# BLOCK_N (outputs) and BLOCK_K (inputs): for A, for one row, and for more.
-_ADAPTER_TILE, _ROW_TILE, _DOT_TILE = (1, 2048), (4, 1024), (16, 128)
+# BLOCK_N (outputs), the largest BLOCK_K (inputs), num_warps and num_stages.
+_ADAPTER_TILE = (1, 4096, 4, 1)
+_ROW_TILE, _FOUR_BIT_ROW_TILE = (4, 2048, 4, 1), (8, 1024, 4, 1)
+_DOT_TILE, _FOUR_BIT_DOT_TILE = (16, 256, 4, 4), (32, 256, 4, 3)
 
 
 def suits_few_rows(rows: int, weight: Frozen, adapter: Adapter | None) -> bool:
@@ -43,57 +46,98 @@ def linear_few_rows(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Ada
     lora: tuple[Any, ...] = None, None, None, 0.0
     if adapter:
         u = x.new_empty(len(x), len(adapter.a), dtype=torch.float32)
-        _launch(x, adapter.a.data, 1.0, u, 0, None, lora, _ADAPTER_TILE)
+        _launch(_matvec, _ADAPTER_TILE, x, adapter.a.data, 1.0, u, 0, None, lora)
         lora = u, adapter.b.data, b_lookup(adapter.spans, weight.outputs, x.device), adapter.scale
-    tile, first = _ROW_TILE if len(x) == 1 else _DOT_TILE, 0
+    function, first = _matvec if len(x) == 1 else _matmul, 0
+    tile, four_bit = (_ROW_TILE, _FOUR_BIT_ROW_TILE) if len(x) == 1 else (_DOT_TILE, _FOUR_BIT_DOT_TILE)
     if isinstance(weight, FourBit):
         for part in weight.parts:
-            _launch(x, part, 1.0, y, first, bias, lora, tile)
+            _launch(function, four_bit, x, part, 1.0, y, first, bias, lora)
             first += part.shape[0]
     elif isinstance(weight, Fp8Weight):
-        _launch(x, weight.stored, weight.scale, y, 0, bias, lora, tile)
+        _launch(function, tile, x, weight.stored, weight.scale, y, 0, bias, lora)
     else:
-        _launch(x, base_weight(weight), 1.0, y, 0, bias, lora, tile)
+        _launch(function, tile, x, base_weight(weight), 1.0, y, 0, bias, lora)
     return y
 
 
 def _launch(
-    x: Tensor, matrix: Tensor | Packed, factor: float, y: Tensor, first: int, bias: Tensor | None,
-    lora: tuple[Any, ...], tile: tuple[int, int],
+    function: Any, tile: tuple[int, ...], x: Tensor, matrix: Tensor | Packed, factor: float, y: Tensor, first: int,
+    bias: Tensor | None, lora: tuple[Any, ...],
 ) -> None:  # fmt: skip
     """The matrix gives y's columns from `first` on."""
-    (tokens, inputs), (u, b, *_) = x.shape, lora
+    (tokens, inputs), (u, b, *_), (block_n, block_k, warps, stages) = x.shape, lora, tile
     stored: tuple[Any, ...]
     if isinstance(matrix, Packed):
         words, *others = stored_as(matrix)
         stored, group = (words, inputs // 8, *others), matrix.group
     else:
         stored, group = (matrix, matrix.stride(0), *[None] * 5), None
-    block_m = dot_block(tokens) if tile is _DOT_TILE else 1
+    rank, ranks = (0, 0) if u is None else (b.shape[1], u.shape[1])
+    if function is _matvec:
+        programs, own = tokens, {"BLOCK_R": next_power_of_2(rank), "SMALL": tile is _ADAPTER_TILE}
+    else:
+        programs, own = 1, {"BLOCK_M": dot_block(tokens)}
     launch(
-        _matmul, (cdiv(matrix.shape[0], tile[0]), cdiv(tokens, block_m)), x, x.stride(0), *stored, factor, y, bias,
-        *lora, tokens, first, matrix.shape[0], y.shape[1], INPUTS=inputs, GROUP=group, SCALE_BLOCK=SCALE_BLOCK,
-        RANK=0 if b is None else b.shape[1], RANKS=0 if u is None else u.shape[1], BLOCK_M=block_m, BLOCK_N=tile[0],
-        BLOCK_K=min(tile[1], dot_block(inputs)), num_stages=4,
+        function, (cdiv(matrix.shape[0], block_n), programs), x, x.stride(0), *stored, factor, y, bias, *lora, tokens,
+        first, matrix.shape[0], y.shape[1], INPUTS=inputs, GROUP=group, SCALE_BLOCK=SCALE_BLOCK, RANK=rank, RANKS=ranks,
+        BLOCK_N=block_n, BLOCK_K=min(block_k, dot_block(inputs)), num_warps=warps, num_stages=stages, **own,
     )  # fmt: skip
 
 
 @kernel
-def four_bit_tile(
-    words: Pointer, codebook: Pointer, scales: Pointer, table: Pointer, block_scales: Pointer, offset: Pointer,
-    rows: Tile, start: Int, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+def _weight_tile(
+    weights: Rows, stride: Int, codebook: Pointer, scales: Pointer, table: Pointer, block_scales: Pointer,
+    offset: Pointer, rows: Tile, start: Int, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """As in fourbit.py. Past the last input it repeats finite weights, which meet zeros."""
-    word = rows[:, None] * (INPUTS // 8) + start // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
-    if INPUTS % BLOCK_K:
-        word = tl.minimum(word, (rows[:, None] + 1) * (INPUTS // 8) - 1)
-    group = word // (GROUP // 8)
-    indices, scale = tl.load(words + word), tl.load(scales + group)
-    if table is not None:
-        scale = tl.load(table + scale.to(tl.int32)) * tl.load(block_scales + group // SCALE_BLOCK) + tl.load(offset)
-    nibbles = indices[:, :, None] >> (tl.arange(0, 8)[None, None, :] ^ 1) * 4 & 15
-    return tl.reshape(tl.load(codebook + nibbles) * scale[:, :, None], [BLOCK_N, BLOCK_K])
+    if GROUP is None:
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        w = tl.load(weights + rows[:, None].to(tl.int64) * stride + columns, columns < INPUTS, 0.0)
+    else:
+        w = four_bit_tile(
+            weights, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK, BLOCK_N,
+            BLOCK_K,
+        )  # fmt: skip
+    return w
+
+
+@kernel
+def _matvec(
+    x_in: Rows, x_stride: Int, weights: Rows, stride: Int, codebook: Pointer, scales: Pointer, table: Pointer,
+    block_scales: Pointer, offset: Pointer, factor: Float, y_out: Pointer, bias: Pointer, u_in: Pointer, b_in: Pointer,
+    lookup: Pointer, lora_scale: Float, tokens: Int, first: Int, count: Int, outputs: Int, INPUTS: tl.constexpr,
+    GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_R: tl.constexpr, SMALL: tl.constexpr, PDL: tl.constexpr = False,
+) -> None:  # fmt: skip
+    """A program takes one row of x. Outputs beyond the last are clamped for loading, and masked for storing."""
+    token, n = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows, sums = tl.minimum(n, count - 1), tl.zeros([BLOCK_N, BLOCK_K // 8], tl.float32)
+    for start in tl.static_range(0, INPUTS, BLOCK_K):
+        w = _weight_tile(
+            weights, stride, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK,
+            BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+        if start == 0:  # so B and the first tile are on their way while x is still being computed
+            if u_in is not None:
+                span, ranks = tl.load(lookup + first + rows)[:, None], tl.arange(0, BLOCK_R)[None, :]
+                adapted = (span >= 0) & (ranks < RANK)
+                b = tl.load(b_in + tl.load(lookup + outputs + first + rows)[:, None] * RANK + ranks, adapted, 0.0)
+            if SMALL:
+                wait_for_inputs(PDL)
+            else:
+                wait_before_next(PDL)
+            if u_in is not None:
+                u = tl.load(u_in + token * RANKS + span * RANK + ranks, adapted, 0.0)
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_in + token * x_stride + columns, columns < INPUTS, 0.0)
+        sums += tl.sum(tl.reshape(w.to(tl.float32) * x.to(tl.float32), [BLOCK_N, BLOCK_K // 8, 8]), 2)
+    y = tl.sum(sums, 1) * factor
+    if u_in is not None:
+        y += tl.sum(b * u, 1) * lora_scale
+    if bias is not None:
+        y += tl.load(bias + first + rows)
+    tl.store(y_out + token * outputs + first + n, y, n < count)
 
 
 @kernel
@@ -101,38 +145,30 @@ def _matmul(
     x_in: Rows, x_stride: Int, weights: Rows, stride: Int, codebook: Pointer, scales: Pointer, table: Pointer,
     block_scales: Pointer, offset: Pointer, factor: Float, y_out: Pointer, bias: Pointer, u_in: Pointer, b_in: Pointer,
     lookup: Pointer, lora_scale: Float, tokens: Int, first: Int, count: Int, outputs: Int, INPUTS: tl.constexpr,
-    GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """Rows and outputs beyond the last are clamped for loading, and masked for storing."""
-    m, n = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """A program takes all rows of x. Those beyond the last are clamped and masked, as outputs are."""
+    m, n = tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     x_rows, rows = tl.minimum(m, tokens - 1)[:, None], tl.minimum(n, count - 1)
-    sums = tl.zeros([BLOCK_N, BLOCK_K] if BLOCK_M == 1 else [BLOCK_M, BLOCK_N], tl.float32)
+    y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    wait_before_next(PDL)
     for start in range(0, INPUTS, BLOCK_K):
         columns = start + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(x_in + x_rows * x_stride + columns, columns < INPUTS, 0.0)
-        if GROUP is None:
-            w = tl.load(weights + rows[:, None].to(tl.int64) * stride + columns, columns < INPUTS, 0.0)
-        else:
-            w = four_bit_tile(
-                weights, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK,
-                BLOCK_N, BLOCK_K,
-            )  # fmt: skip
-        if BLOCK_M == 1:
-            sums += w.to(tl.float32) * x.to(tl.float32)
-        else:
-            sums = tl.dot(x, tl.trans(w.to(x.dtype)), sums)
-    y = (tl.sum(sums, 1)[None, :] if BLOCK_M == 1 else sums) * factor
+        w = _weight_tile(
+            weights, stride, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK,
+            BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+        y = tl.dot(x, tl.trans(w.to(x.dtype)), y)
+    y *= factor
     if u_in is not None:
         span, b_rows = tl.load(lookup + first + rows)[:, None], tl.load(lookup + outputs + first + rows)[:, None]
         for start in range(0, RANKS, 64):
             ranks = start + tl.arange(0, 64)[None, :]
             u = tl.load(u_in + x_rows * RANKS + ranks, ranks < RANKS, 0.0) * lora_scale
             b = tl.load(b_in + b_rows * RANK + ranks % RANK, ranks // RANK == span, 0.0)
-            if BLOCK_M == 1:
-                y += tl.sum(b.to(tl.float32) * u, 1)[None, :]
-            else:
-                y = tl.dot(u.to(x_in.dtype.element_ty), tl.trans(b.to(x_in.dtype.element_ty)), y)
+            y = tl.dot(u.to(x_in.dtype.element_ty), tl.trans(b.to(x_in.dtype.element_ty)), y)
     if bias is not None:
         y += tl.load(bias + first + rows)[None, :]
     tl.store(y_out + m[:, None] * outputs + first + n[None, :], y, (m[:, None] < tokens) & (n[None, :] < count))

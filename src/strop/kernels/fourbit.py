@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from strop.kernels.jit import Int, Pointer, Rows, kernel, tl
+from strop.kernels.jit import INTERPRETED, Int, Pointer, Rows, Tile, kernel, tl
 from strop.kernels.launch import cdiv, launch, use_triton
 
 SCALE_BLOCK = 256
@@ -109,3 +109,50 @@ def _dequantize(
     weights = tl.load(codebook + (indices[:, None] >> (nibbles ^ 1) * 4 & 15)) * scale[:, None]
     start = (group // ROW_GROUPS).to(tl.int64) * stride + word % (ROW_GROUPS * GROUP // 8) * 8
     tl.store(out + start[:, None] + nibbles, weights, mask[:, None])
+
+
+@kernel
+def four_bit_tile(
+    words: Pointer, codebook: Pointer, scales: Pointer, table: Pointer, block_scales: Pointer, offset: Pointer,
+    rows: Tile, start: Int, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """For a matmul: BLOCK_K weights of each of the rows, from `start` on. Past the last input they are finite."""
+    word = rows[:, None] * (INPUTS // 8) + start // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
+    if INPUTS % BLOCK_K:
+        word = tl.minimum(word, (rows[:, None] + 1) * (INPUTS // 8) - 1)
+    word = tl.multiple_of(word, [1, 1])  # so a thread takes one word, whose weights meet one 16-byte load of x
+    w, group = tl.load(words + word), word.to(tl.uint32) // (GROUP // 8)
+    scale = _gather(scales + group, table is not None)
+    if table is not None:
+        scale = _gather(table + scale, False) * _gather(block_scales + group // SCALE_BLOCK, False) + tl.load(offset)
+    # `join` interleaves, so this puts the eight nibbles of a word in order, and leaves them in the thread that read it.
+    evens = tl.join(tl.join(w >> 4, w >> 20), tl.join(w >> 12, w >> 28))
+    nibbles = tl.join(evens, tl.join(tl.join(w, w >> 16), tl.join(w >> 8, w >> 24)))
+    levels = _look_up(codebook, tl.reshape(nibbles, [BLOCK_N, BLOCK_K // 8, 8]))
+    return tl.reshape(levels * scale[:, :, None], [BLOCK_N, BLOCK_K])
+
+
+@kernel
+def _gather(pointers: Tile, BYTES: tl.constexpr) -> Tile:
+    """Of bytes or fp32. `tl.load` would get a layout of its own, and reach the weights' through shared memory."""
+    if INTERPRETED:
+        values = tl.load(pointers).to(tl.int32 if BYTES else tl.float32)
+    elif BYTES:
+        values = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+    else:
+        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, True, 1)
+    return values
+
+
+@kernel
+def _look_up(codebook: Pointer, indices: Tile) -> Tile:
+    """By the low four bits. Each lane of a warp holds one entry, which the others fetch with a shuffle."""
+    if INTERPRETED:
+        levels = tl.load(codebook + (indices & 15))
+    else:
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        entry = _gather(codebook + lane % 16, False)
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        levels = tl.inline_asm_elementwise(shuffle, "=f,f,r", [entry, indices], tl.float32, True, 1)
+    return levels

@@ -15,6 +15,7 @@ from strop.kernels.fp8_rows import MAX_FUSED_WIDTH, attach_fp8, row_constants, s
 from strop.kernels.jit import Int, Pointer, Rows, Tile, kernel, tl
 from strop.kernels.launch import cdiv, contiguous_rows, launch, next_power_of_2, use_triton
 from strop.kernels.padded import padded_empty
+from strop.kernels.pdl import wait_for_inputs
 
 _BLOCK = 1024
 
@@ -57,8 +58,9 @@ def gate_sigmoid(g: Tile, GELU: tl.constexpr) -> Tile:
 @kernel
 def _gate_forward(
     fused: Pointer, y: Rows, fp8_out: Pointer, scales: Pointer, y_stride: Int,
-    GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     row = (tl.program_id(0) // tl.cdiv(WIDTH, BLOCK)).to(tl.int64)
     columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH

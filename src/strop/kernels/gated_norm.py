@@ -19,6 +19,7 @@ from strop.kernels.jit import Float, Int, Pointer, Rows, kernel, tl
 from strop.kernels.launch import cdiv, contiguous_rows, launch, next_power_of_2, use_triton
 from strop.kernels.norm import norm_plain
 from strop.kernels.padded import gradient_allocator, padded_empty
+from strop.kernels.pdl import wait_for_inputs
 from strop.kernels.trainable import partial_sums, summed
 
 _TILE_ELEMENTS = 2048
@@ -68,9 +69,10 @@ def _launch(x: Tensor, z: Tensor, weight: Tensor | None, y: Tensor, gradients: t
 def _gated_norm(
     x_in: Pointer, z_in: Rows, weight: Pointer, y: Rows, dx: Pointer, dz: Rows, d_weight: Pointer, tokens: Int,
     z_stride: Int, y_stride: Int, dz_stride: Int, eps: Float,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Forward, stores y. Backward (dx is given), `y` holds dy, and it stores dx and dz."""
+    wait_for_inputs(PDL)
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     row, columns = (index // HEADS).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     offsets, in_row = index.to(tl.int64) * HEAD_DIM + columns, index % HEADS * HEAD_DIM + columns

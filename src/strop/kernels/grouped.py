@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from strop.kernels.few_rows import four_bit_tile
-from strop.kernels.fourbit import SCALE_BLOCK, Packed, stored_as
+from strop.kernels.fourbit import SCALE_BLOCK, Packed, four_bit_tile, stored_as
 from strop.kernels.jit import Float, Int, Pointer, Rows, Strided, Tile, kernel, tl
 from strop.kernels.launch import (
     cdiv,
@@ -33,7 +32,7 @@ from strop.kernels.launch import (
 from strop.kernels.trainable import add_matmul
 
 # BLOCK_M (rows), BLOCK_N (outputs), BLOCK_K (inputs), num_warps and num_stages.
-_HOPPER_TILE, _SMALL_TILE, _FEW_ROWS_TILE = (128, 128, 64, 8, 4), (128, 128, 32, 8, 3), (16, 32, 128, 4, 3)
+_HOPPER_TILE, _SMALL_TILE, _FEW_ROWS_TILE = (128, 128, 64, 8, 4), (128, 128, 32, 8, 3), (16, 32, 256, 4, 3)
 
 
 @dataclass(frozen=True)

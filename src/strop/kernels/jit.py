@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 else:
     Pointer = Rows = Strided = Int = Float = Tile = tl and tl.tensor  # a kernel may name no global but Triton's own
 
+INTERPRETED = triton and tl.constexpr(triton.knobs.runtime.interpret)  # Triton's interpreter runs no PTX
+
 
 def kernel(function: Any) -> Any:
     """`triton.jit`, with one compilation for any number of tokens."""

@@ -19,6 +19,7 @@ import torch
 from strop.kernels.jit import triton
 
 _form: ContextVar[str] = ContextVar("form", default="plain")
+_pdl: ContextVar[bool] = ContextVar("pdl", default=False)
 _starting: list[Thread] = []
 
 
@@ -48,6 +49,16 @@ def form(name: Literal["plain", "triton", "compile"]) -> Iterator[None]:
         yield
     finally:
         _form.reset(token)
+
+
+@contextmanager
+def dependent_launch() -> Iterator[None]:
+    """Let the kernels launched inside start early, where the GPU can (see pdl.py)."""
+    token = _pdl.set(use_triton() and hopper())
+    try:
+        yield
+    finally:
+        _pdl.reset(token)
 
 
 def start_triton() -> None:
@@ -101,6 +112,8 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: A
             layout = function.fn.__annotations__[name]
             if layout == "Pointer" or (layout == "Rows" and x.stride(-1) != 1):
                 raise ValueError(f"{function.fn.__name__} cannot read {name} with strides {x.stride()}")
+    if _pdl.get() and "PDL" in function.arg_names:
+        constants |= {"PDL": True, "launch_pdl": True}
     return function.run(*arguments, grid=grid, warmup=_form.get() == "compile", **constants)
 
 

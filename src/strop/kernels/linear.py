@@ -30,7 +30,7 @@ from strop.kernels.dropout import drop
 from strop.kernels.dropout_matmul import project_back, project_down
 from strop.kernels.fp8_rows import fp8_inputs_enabled, pop_fp8, to_fp8, write_padding
 from strop.kernels.fp8_weights import Fp8Weight
-from strop.kernels.frozen import Frozen
+from strop.kernels.frozen import Dense, Frozen
 from strop.kernels.launch import cdiv, contiguous_rows, use_triton, use_triton_dot
 from strop.kernels.padded import PADDING, take_padded
 
@@ -49,6 +49,14 @@ def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | No
         return _Folded.apply(x, adapter.a, weight, bias, adapter)
     # Passing `a` tells autograd that the backward pass is wanted, even where x needs no gradient.
     return _Unfolded.apply(x, adapter and adapter.a, weight, bias, adapter, need_output)
+
+
+def linear_with_margin(x: Tensor, weight: Dense, bias: Tensor | None) -> Tensor:
+    """Without gradients or dropout, for a weight whose margin already holds its adapter."""
+    x, margin = contiguous_rows(x), weight.margin
+    padded, u = _with_padding(x, margin)
+    torch.mm(x, weight.stored[-margin:, :-margin].T, out=u)
+    return _folded_matmul(padded, x, u, weight.stored[:-margin], bias)
 
 
 def base_weight(weight: Frozen) -> Tensor:

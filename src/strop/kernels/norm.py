@@ -19,6 +19,7 @@ from strop.kernels.fp8_rows import attach_fp8, store_fp8
 from strop.kernels.jit import Float, Int, Pointer, Rows, Tile, kernel, tl
 from strop.kernels.launch import cdiv, contiguous_rows, launch, next_power_of_2, use_triton
 from strop.kernels.padded import padded_empty
+from strop.kernels.pdl import wait_for_inputs
 from strop.kernels.trainable import partial_sums, summed
 
 _ROWS_IF_TRAINED = 8  # per program, when it also accumulates a weight's gradient
@@ -113,18 +114,23 @@ def _norm_gradient(dy: Tile, x: Tile, weight: Tile, eps: Float, WIDTH: tl.conste
 def _norm_forward(
     stream: Pointer, update: Pointer, update_norm: Pointer, scale: Pointer, weight: Pointer, h_out: Pointer,
     y_out: Rows, fp8_out: Pointer, scales: Pointer, y_stride: Int, eps: Float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     mask = columns < WIDTH
+    w = None if weight is None else tl.load(weight + columns, mask, 0.0)
+    update_w = None if update_norm is None else tl.load(update_norm + columns, mask, 0.0)
+    factor = 1.0 if scale is None else tl.load(scale).to(tl.float32)
+    wait_for_inputs(PDL)
     h = tl.load(stream + row * WIDTH + columns, mask, 0.0)
     if update is not None:
         u = tl.load(update + row * WIDTH + columns, mask, 0.0).to(tl.float32)
         if update_norm is not None:
-            u = _normed(u, tl.load(update_norm + columns, mask, 0.0), eps, WIDTH)
-        h = ((h + u) * (1.0 if scale is None else tl.load(scale).to(tl.float32))).to(h.dtype)
+            u = _normed(u, update_w, eps, WIDTH)
+        h = ((h + u) * factor).to(h.dtype)
         tl.store(h_out + row * WIDTH + columns, h, mask)
-    y = h if weight is None else _normed(h, tl.load(weight + columns, mask, 0.0), eps, WIDTH)
+    y = h if weight is None else _normed(h, w, eps, WIDTH)
     tl.store(y_out + row * y_stride + columns, y, mask)
     if fp8_out is not None:
         store_fp8(y.to(y_out.dtype.element_ty), fp8_out, scales, row, y_stride, columns, mask)

@@ -22,6 +22,7 @@ from strop.kernels.launch import dot_block, launch, next_power_of_2, use_triton_
 from strop.kernels.layout import NO_WINDOW
 from strop.kernels.padded import padded_empty
 from strop.kernels.paged import PAGE, Cache, PagedBatch
+from strop.kernels.pdl import wait_for_inputs
 
 _GATHERED_TOKENS = 2**16  # whose keys and values the plain form copies at a time
 _PROGRAMS, _SPLITS = 512, (16, 4, 1)
@@ -94,6 +95,7 @@ def _attend(
     tiles: Pointer, slots: Pointer, positions: Pointer, lasts: Pointer, table: Pointer, out_stride: Int,
     table_stride: Int, window: Int, scale: Float, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, PAGE: tl.constexpr,
+    PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     kv_head, split = tl.program_id(1), tl.program_id(2)
     first = tl.program_id(0) if tiles is None else tl.load(tiles + 2 * tl.program_id(0))
@@ -101,7 +103,6 @@ def _attend(
     rows, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head, inside = (first + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP, rows < count * GROUP
     q_mask = inside[:, None] & (columns < HEAD_DIM)
-    q = tl.load(q_in + (token * HEADS + head)[:, None] * HEAD_DIM + columns, q_mask, 0.0)
     position, pages = tl.load(positions + first), table + tl.load(slots + first) * table_stride
     oldest, own = tl.maximum(position - window + 1, 0), (position + rows // GROUP)[:, None]
     last, end = own, position + count
@@ -114,6 +115,8 @@ def _attend(
         row_max = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * 1.4426950408889634, row_max)
         total += (split == 0).to(tl.float32)
     o = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    wait_for_inputs(PDL)
+    q = tl.load(q_in + (token * HEADS + head)[:, None] * HEAD_DIM + columns, q_mask, 0.0)
     for start in range(oldest + split * share, stop, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
         places = tl.load(pages + keys // PAGE, keys < stop, 0).to(tl.int64) * PAGE + keys % PAGE
@@ -139,8 +142,9 @@ def _attend(
 @kernel
 def _combine(
     sums: Pointer, logsumexp: Pointer, out: Rows, out_stride: Int, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     token, head, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)
     parts = (token * HEADS + head) * SPLITS + tl.arange(0, SPLITS)
     lse = tl.load(logsumexp + parts)

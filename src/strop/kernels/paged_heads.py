@@ -8,6 +8,7 @@ from strop.kernels.heads import Heads, split_heads
 from strop.kernels.jit import Float, Int, Pointer, Rows, kernel, tl
 from strop.kernels.launch import contiguous_rows, launch, next_power_of_2, use_triton
 from strop.kernels.paged import PAGE, Cache, PagedBatch
+from strop.kernels.pdl import wait_for_inputs
 
 
 def store(k: Tensor, v: Tensor, batch: PagedBatch, cache: Cache) -> None:
@@ -62,16 +63,18 @@ def _split_and_store(
     fused: Rows, q: Pointer, keys: Pointer, values: Pointer, q_norm: Pointer, k_norm: Pointer, v_norm: Pointer,
     rotation: Pointer, slots: Pointer, positions: Pointer, table: Pointer, stride: Int, table_stride: Int, eps: Float,
     HEADS: tl.constexpr, STEP: tl.constexpr, KV_HEADS: tl.constexpr, FIRST_K: tl.constexpr, FIRST_V: tl.constexpr,
-    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, angles = fused + token * stride, rotation + token * (2 * PAIRS)
+    position = tl.load(positions + token)
+    page = tl.load(table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
+    wait_for_inputs(PDL)
     if head < HEADS:
         own = q + (token * HEADS + head) * HEAD_DIM
         _head(row + head * (STEP * HEAD_DIM), own, q_norm, angles, eps, HEAD_DIM, PAIRS, HALF)
     else:
-        position, kv_head = tl.load(positions + token), (head - HEADS) % KV_HEADS
-        page = tl.load(table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
+        kv_head = (head - HEADS) % KV_HEADS
         place = ((page * PAGE + position % PAGE) * KV_HEADS + kv_head) * HEAD_DIM
         if head < HEADS + KV_HEADS:
             _head(row + (FIRST_K + kv_head) * HEAD_DIM, keys + place, k_norm, angles, eps, HEAD_DIM, PAIRS, HALF)

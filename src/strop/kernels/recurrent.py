@@ -13,6 +13,7 @@ from strop.kernels.convolution import activate
 from strop.kernels.jit import Int, Pointer, Rows, Tile, kernel, tl
 from strop.kernels.launch import cdiv, contiguous_rows, launch, next_power_of_2, use_triton
 from strop.kernels.paged import Cache, PagedBatch
+from strop.kernels.pdl import wait_for_inputs
 
 _WHOLE_RUNS = 2**30
 _ROWS, _COLUMNS = 16, 32  # the convolution's tokens at a time, and the state's columns to a program
@@ -86,12 +87,13 @@ def _run(runs: Pointer, slots: Pointer, positions: Pointer, table: Pointer, tabl
 def _convolve_runs(
     x: Rows, stride: Int, weight: Pointer, inputs: Pointer, out: Pointer, runs: Pointer, slots: Pointer,
     positions: Pointer, table: Pointer, table_stride: Int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     width: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     first, count, position, page = _run(runs, slots, positions, table, table_stride)
     columns = tl.program_id(1) * HEAD_DIM + tl.arange(0, BLOCK_D)[None, :]
     in_head, kept = tl.arange(0, BLOCK_D)[None, :] < HEAD_DIM, inputs + page * (TAPS * width) + columns
+    wait_for_inputs(PDL)
     for start in range(0, count, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
         mask, c = in_head & (rows < count), tl.zeros([ROWS, BLOCK_D], tl.float32)
@@ -115,6 +117,7 @@ def _delta_runs(
     qkv: Pointer, scalars: Rows, stride: Int, rates: Pointer, step_biases: Pointer, states: Pointer, out: Pointer,
     runs: Pointer, slots: Pointer, positions: Pointer, table: Pointer, table_stride: Int, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, COLUMNS: tl.constexpr,
+    PDL: tl.constexpr = False,
 ) -> None:  # fmt: skip
     first, count, position, page = _run(runs, slots, positions, table, table_stride)
     head, rows = tl.program_id(1), tl.arange(0, BLOCK_D)[:, None]
@@ -123,6 +126,7 @@ def _delta_runs(
     mask = (rows < HEAD_DIM) & (columns < HEAD_DIM)
     state = tl.where(position > 0, tl.load(kept, mask, 0.0), 0.0)
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
+    wait_for_inputs(PDL)
     for index in range(count):
         token = first + index
         own = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)

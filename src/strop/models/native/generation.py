@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strop.kernels.adapter import write_margin
 from strop.kernels.dora import row_norms, row_scales, scale_columns
 from strop.kernels.few_rows import linear_few_rows, suits_few_rows
 from strop.kernels.fp8_rows import no_fp8_inputs
+from strop.kernels.frozen import Dense
 from strop.kernels.gated_norm import gated_norm
+from strop.kernels.launch import dependent_launch, use_triton
 from strop.kernels.layout import NO_WINDOW
-from strop.kernels.linear import linear
+from strop.kernels.linear import linear, linear_with_margin
 from strop.kernels.paged import RECURRENT, CacheSpec, PagedBatch
 from strop.kernels.paged_attention import attend_paged
 from strop.kernels.paged_heads import split_and_store
@@ -43,6 +46,7 @@ class NativeModel(LanguageModel):
             each.refresh()
         return no_fp8_inputs()
 
+    @dependent_launch()
     def logits(self, ids: Tensor, batch: PagedBatch, images: Tensor | None = None) -> Tensor:
         if (source := self._decoder()) is not self._source:
             self._source, (self._cached, self._linears) = source, _with_cache(source)
@@ -104,20 +108,30 @@ class _InferenceLinear:
     def __init__(self, layer: Linear) -> None:
         self._layer = replace(layer, adapter=layer.adapter and replace(layer.adapter, dropout=None))
         self._scales: Tensor | None = None
+        self._folded: Dense | None = None
         self.refresh()
 
     def refresh(self) -> None:
-        """DoRA's scales, which take a read of the weight. They change in place, where graphs read them."""
-        if (adapter := self._layer.adapter) and adapter.magnitude is not None:
-            scales = row_scales(adapter, row_norms(self._layer.weight, adapter))
+        """What follows from the adapter: the weight's margin, and DoRA's scales. Both change where graphs read them."""
+        weight, adapter = self._layer.weight, self._layer.adapter
+        self._folded = None
+        if adapter and isinstance(weight, Dense) and weight.margin and use_triton():
+            write_margin(adapter, weight.stored, weight.margin)
+            self._folded = weight
+        if adapter and adapter.magnitude is not None:
+            scales = row_scales(adapter, row_norms(weight, adapter))
             self._scales = scales if self._scales is None else self._scales.copy_(scales)
 
     def __call__(self, x: Tensor, need_output: bool = True) -> Tensor:
-        weight, bias, adapter = self._layer.weight, self._layer.bias, self._layer.adapter
-        multiply: Any = linear_few_rows if suits_few_rows(len(x), weight, adapter) else linear
         if self._scales is None:
-            return multiply(x, weight, bias, adapter)
-        return scale_columns(multiply(x, weight, None, adapter), self._scales, bias)
+            return self._multiply(x, self._layer.bias)
+        return scale_columns(self._multiply(x, None), self._scales, self._layer.bias)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight, adapter = self._layer.weight, self._layer.adapter
+        if suits_few_rows(len(x), weight, adapter):
+            return linear_few_rows(x, weight, bias, adapter)
+        return linear_with_margin(x, self._folded, bias) if self._folded else linear(x, weight, bias, adapter)
 
 
 @dataclass(frozen=True)
