@@ -71,13 +71,16 @@ def scale_columns(y: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
 class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, scales: Tensor, bias: Tensor | None, adapter: Adapter, norms: Tensor) -> Tensor:
-        ctx.adapter = adapter
-        ctx.save_for_backward(y, scales, norms)
-        return scale_columns(y, scales, bias)
+        ctx.adapter, out = adapter, scale_columns(y, scales, bias)
+        if bias is None:  # the next operation mostly saves the output anyway, and it is y but for the scales
+            ctx.save_for_backward(out, scales, (norms * scales).where(scales != 0, torch.inf))
+        else:
+            ctx.save_for_backward(y, scales, norms)
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (y, scales, norms), adapter = ctx.saved_tensors, ctx.adapter
+        (y, scales, divisors), adapter = ctx.saved_tensors, ctx.adapter
         pop_fp8(d_out)
         if use_triton():
             d_out, dy, sums = contiguous_rows(d_out), padded_empty(y, y.shape[1]), torch.zeros_like(scales)
@@ -89,7 +92,7 @@ class _Scaled(torch.autograd.Function):
         else:
             dy, sums = (d_out * scales).to(y.dtype), (d_out.float() * y).sum(0)
         for outputs, _, rows in adapter.parts():
-            adapter.magnitude.grad[rows].addcdiv_(sums[outputs], norms[outputs])
+            adapter.magnitude.grad[rows].addcdiv_(sums[outputs], divisors[outputs])
         return dy, None, None, None, None
 
 

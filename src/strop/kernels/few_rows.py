@@ -24,17 +24,17 @@ from strop.kernels.pdl import wait_before_next, wait_for_inputs
 
 _MAX_ROWS, _MAX_QUANTISED_ROWS = 16, 64
 # BLOCK_N (outputs), the largest BLOCK_K (inputs), num_warps and num_stages.
-_ADAPTER_TILE = (1, 4096, 4, 1)
+_ADAPTER_TILE = (1, 8192, 8, 1)
 _ROW_TILE, _FOUR_BIT_ROW_TILE = (4, 2048, 4, 1), (8, 1024, 4, 1)
-_DOT_TILE, _FOUR_BIT_DOT_TILE = (16, 256, 4, 4), (32, 256, 4, 3)
+_DOT_TILE, _FOUR_BIT_DOT_TILE = (32, 256, 4, 3), (32, 256, 4, 3)
 
 
 def suits_few_rows(rows: int, weight: Frozen, adapter: Adapter | None) -> bool:
-    """Whether `linear_few_rows` can take these, and is the better way. Without an adapter, cuBLAS does 16 bits."""
+    """Whether `linear_few_rows` can take these, and is the better way. In 16 bits, that is often cuBLAS."""
     if not use_triton() or (rows > 1 and not has_dot()):
         return False
     if isinstance(weight, Dense):
-        return rows <= _MAX_ROWS and adapter is not None
+        return rows <= (1 if weight.margin else _MAX_ROWS) and adapter is not None
     if isinstance(weight, Fp8Weight):
         return rows <= _MAX_QUANTISED_ROWS and has_fp8()
     return rows <= _MAX_QUANTISED_ROWS and not any(part.shape[1] % part.group for part in weight.parts)
@@ -89,7 +89,7 @@ def _launch(
 def _weight_tile(
     weights: Rows, stride: Int, codebook: Pointer, scales: Pointer, table: Pointer, block_scales: Pointer,
     offset: Pointer, rows: Tile, start: Int, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOR_DOT: tl.constexpr,
 ) -> Tile:  # fmt: skip
     if GROUP is None:
         columns = start + tl.arange(0, BLOCK_K)[None, :]
@@ -97,7 +97,7 @@ def _weight_tile(
     else:
         w = four_bit_tile(
             weights, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK, BLOCK_N,
-            BLOCK_K,
+            BLOCK_K, FOR_DOT,
         )  # fmt: skip
     return w
 
@@ -116,7 +116,7 @@ def _matvec(
     for start in tl.static_range(0, INPUTS, BLOCK_K):
         w = _weight_tile(
             weights, stride, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK,
-            BLOCK_N, BLOCK_K,
+            BLOCK_N, BLOCK_K, False,
         )  # fmt: skip
         if start == 0:  # so B and the first tile are on their way while x is still being computed
             if u_in is not None:
@@ -158,7 +158,7 @@ def _matmul(
         x = tl.load(x_in + x_rows * x_stride + columns, columns < INPUTS, 0.0)
         w = _weight_tile(
             weights, stride, codebook, scales, table, block_scales, offset, rows, start, INPUTS, GROUP, SCALE_BLOCK,
-            BLOCK_N, BLOCK_K,
+            BLOCK_N, BLOCK_K, True,
         )  # fmt: skip
         y = tl.dot(x, tl.trans(w.to(x.dtype)), y)
     y *= factor

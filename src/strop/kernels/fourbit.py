@@ -115,14 +115,17 @@ def _dequantize(
 def four_bit_tile(
     words: Pointer, codebook: Pointer, scales: Pointer, table: Pointer, block_scales: Pointer, offset: Pointer,
     rows: Tile, start: Int, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOR_DOT: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """For a matmul: BLOCK_K weights of each of the rows, from `start` on. Past the last input they are finite."""
-    word = rows[:, None] * (INPUTS // 8) + start // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
+    """BLOCK_K weights of each of the rows, from `start` on. Past the last input they are finite."""
+    columns = tl.arange(0, BLOCK_K // 8)[None, :]
+    word, inside = rows[:, None] * (INPUTS // 8) + start // 8 + columns, columns < (INPUTS - start) // 8
+    if not FOR_DOT:  # a thread then takes one word, whose weights meet one 16-byte load of x
+        word = tl.multiple_of(word, [1, 1])
+    w = tl.load(words + word, inside, 0) if INPUTS % BLOCK_K else tl.load(words + word)
+    group = word.to(tl.uint32) // (GROUP // 8)
     if INPUTS % BLOCK_K:
-        word = tl.minimum(word, (rows[:, None] + 1) * (INPUTS // 8) - 1)
-    word = tl.multiple_of(word, [1, 1])  # so a thread takes one word, whose weights meet one 16-byte load of x
-    w, group = tl.load(words + word), word.to(tl.uint32) // (GROUP // 8)
+        group = tl.where(inside, group, 0)
     scale = _gather(scales + group, table is not None)
     if table is not None:
         scale = _gather(table + scale, False) * _gather(block_scales + group // SCALE_BLOCK, False) + tl.load(offset)

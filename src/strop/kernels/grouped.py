@@ -181,7 +181,7 @@ def _matmul(
                 own = expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)
                 w = four_bit_tile(
                     weights, codebook, scales, table, block_scales, offset, own, start, INPUTS, GROUP, SCALE_BLOCK,
-                    BLOCK_N, BLOCK_K,
+                    BLOCK_N, BLOCK_K, True,
                 ).trans()  # fmt: skip
             y = tl.dot(x, w.to(x.dtype), y)
         if u_in is not None:
