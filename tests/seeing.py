@@ -37,7 +37,8 @@ _GEMMA = {
     "marker": "<|image|>",
     "pixels": ("Gemma4", {"patch_size": 2, "max_soft_tokens": 70, "pooling_kernel_size": 2}),
     "vision": _VIT
-    | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 160, "pooling_kernel_size": 2},
+    | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 160, "pooling_kernel_size": 2}
+    | {"use_clipped_linears": True},
 }
 _SQUARE = {"height": 8, "width": 8}
 NATIVE = {
@@ -116,6 +117,9 @@ def checkpoint(folder, name, dtype=torch.float32, **changes):
     for key, matrix in model.named_parameters():
         if key.endswith("mm_input_projection_weight"):  # which starts at zero, and would hide the images
             matrix.data.normal_(0, 0.2)
+    for key, bound in model.named_buffers():
+        if key.endswith(("put_min", "put_max")):  # of Gemma 4's clamps
+            bound.fill_(-1.5 if key.endswith("min") else 2)
     model.to(dtype).save_pretrained(folder)
     own.tokenizer.save_pretrained(folder)
     pixels, extra = own.image_processor.to_dict(), spec.get("processor", {})

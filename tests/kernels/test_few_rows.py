@@ -18,7 +18,7 @@ def test_few_rows_give_what_the_layer_does(rows, weights, inputs, rank):
     def compute(dtype):
         x, parts = draw(rows, inputs + 8)[:, :inputs].to(dtype), list((draw(27, inputs) / 32).split([9, 8, 10]))
         adapter = Adapter(draw(2 * rank, inputs) / 32, draw(19, rank) / 8, ((0, 9), (17, 27)), 0.5) if rank else None
-        weight = Storage(weights, dtype, x.device, fold=True).frozen(parts, adapter)
+        weight = Storage(weights, dtype, x.device, fold=rows == 1).frozen(parts, adapter)
         assert suits_few_rows(rows, weight, adapter) == use_triton()
         assert not suits_few_rows(65, weight, adapter)
         with torch.no_grad():

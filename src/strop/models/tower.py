@@ -114,6 +114,7 @@ class Tower:
         """Images whose inputs can be joined, up to a number of tokens."""
         most, alike = TRAINED_CALL_TOKENS if self.trained else CALL_TOKENS, dict[Any, list[Any]]()
         for image, inputs in zip(images, self.decoding.take([(image,) for image in images]), strict=True):
+            inputs = _unpadded(inputs)
             calls = alike.setdefault(tuple(x.shape[1:] for x in inputs.values()), [])
             if not calls or sum(each.tokens for each in calls[-1][0]) + image.tokens > most:
                 calls.append(([], []))
@@ -138,6 +139,14 @@ class Tower:
         self._cache[image], self._free = vectors.to("cpu", copy=True), self._free - vectors.nbytes
         while self._free < 0:
             self._free += self._cache.popitem(last=False)[1].nbytes
+
+
+def _unpadded(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 4's processor pads an image's patches. Without those its attention needs no mask, and is far faster."""
+    if (positions := inputs.get("image_position_ids")) is None:
+        return inputs
+    patches = np.count_nonzero(positions[0, :, 0] >= 0)
+    return {"pixel_values": inputs["pixel_values"][:, :patches], "image_position_ids": positions[:, :patches]}
 
 
 class AttachedTower(Tower):

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from strop.kernels.adapter import Adapter
+from strop.kernels.heads import Heads, split_heads
 from strop.models.architecture import FusedLinear
 from strop.models.checkpoint import Checkpoint
 from strop.models.hf import building
@@ -51,4 +52,27 @@ def load(checkpoint: Checkpoint, adapters: Mapping[str, Adapter], storage: Stora
     for name, _ in list(model.base_model.named_children()):
         if not in_vision(name):
             setattr(model.base_model, name, None)
+    if model.config.model_type == "gemma4":
+        _speed_up_gemma4(model.base_model.vision_tower)
     return model.base_model.requires_grad_(False).eval().to(storage.device)
+
+
+def _speed_up_gemma4(tower: Any) -> None:
+    """Its norms and clamps would take half of its time. A clamp is vectorised only if its bounds are numbers."""
+    for name, module in list(tower.named_modules()):
+        if type(module).__name__ == "Gemma4RMSNorm":
+            tower.set_submodule(name, _FusedNorm(getattr(module, "weight", None), tower.config.rms_norm_eps))
+        for bound in ("input_min", "input_max", "output_min", "output_max"):
+            if bound in module._buffers:
+                setattr(module, bound, module._buffers.pop(bound).item())
+
+
+class _FusedNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter | None, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = weight, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = x.new_ones(x.shape[-1]) if self.weight is None else self.weight
+        (y,) = split_heads(x.flatten(0, -2), (Heads(0, 1, weight),), len(weight), x.new_empty(0, len(weight)), self.eps)
+        return y.view_as(x)
