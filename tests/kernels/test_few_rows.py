@@ -9,7 +9,7 @@ from strop.kernels.linear import linear
 from strop.models.storage import Storage
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 2, 3])
 @pytest.mark.parametrize(
     ("weights", "inputs", "rank"),
     [("bf16", 4200, 5), ("nf4", 192, 40), ("figquant", 1152, 0), ("figquant-classic", 128, 2), ("fp8", 48, 3)],

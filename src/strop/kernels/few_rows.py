@@ -3,7 +3,7 @@
     u = x A^T          y = x W^T + s u B^T + bias
 
 So W is read as it is stored, in 16, 8 or 4 bits, and never written out. The adapter's second matmul is part of the same
-kernel. One row is multiplied element by element; more go through the tensor cores.
+kernel. One row, or two on 4-bit weights, are multiplied element by element; more go through the tensor cores.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from strop.kernels.launch import cdiv, contiguous_rows, dot_block, has_dot, has_
 from strop.kernels.linear import base_weight
 from strop.kernels.pdl import wait_before_next, wait_for_inputs
 
-_MAX_ROWS, _MAX_QUANTISED_ROWS = 16, 64
+_MAX_ROWS, _MAX_FP8_ROWS = 16, 64  # on more rows, dequantising for cuBLAS is faster
 # BLOCK_N (outputs), the largest BLOCK_K (inputs), num_warps and num_stages.
 _ADAPTER_TILE = (1, 8192, 8, 1)
 _ROW_TILE, _FOUR_BIT_ROW_TILE = (4, 2048, 4, 1), (8, 1024, 4, 1)
-_DOT_TILE, _FOUR_BIT_DOT_TILE = (32, 256, 4, 3), (32, 256, 4, 3)
+_DOT_TILE, _FOUR_BIT_DOT_TILE = (32, 256, 4, 3), (16, 512, 4, 3)
 
 
 def suits_few_rows(rows: int, weight: Frozen, adapter: Adapter | None) -> bool:
@@ -36,8 +36,8 @@ def suits_few_rows(rows: int, weight: Frozen, adapter: Adapter | None) -> bool:
     if isinstance(weight, Dense):
         return rows <= (1 if weight.margin else _MAX_ROWS) and adapter is not None
     if isinstance(weight, Fp8Weight):
-        return rows <= _MAX_QUANTISED_ROWS and has_fp8()
-    return rows <= _MAX_QUANTISED_ROWS and not any(part.shape[1] % part.group for part in weight.parts)
+        return rows <= _MAX_FP8_ROWS and has_fp8()
+    return rows <= _MAX_ROWS and not any(part.shape[1] % part.group for part in weight.parts)
 
 
 def linear_few_rows(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | None) -> Tensor:
@@ -48,8 +48,9 @@ def linear_few_rows(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Ada
         u = x.new_empty(len(x), len(adapter.a), dtype=torch.float32)
         _launch(_matvec, _ADAPTER_TILE, x, adapter.a.data, 1.0, u, 0, None, lora)
         lora = u, adapter.b.data, b_lookup(adapter.spans, weight.outputs, x.device), adapter.scale
-    function, first = _matvec if len(x) == 1 else _matmul, 0
-    tile, four_bit = (_ROW_TILE, _FOUR_BIT_ROW_TILE) if len(x) == 1 else (_DOT_TILE, _FOUR_BIT_DOT_TILE)
+    by_row, first = len(x) <= (2 if isinstance(weight, FourBit) else 1), 0
+    function = _matvec if by_row else _matmul
+    tile, four_bit = (_ROW_TILE, _FOUR_BIT_ROW_TILE) if by_row else (_DOT_TILE, _FOUR_BIT_DOT_TILE)
     if isinstance(weight, FourBit):
         for part in weight.parts:
             _launch(function, four_bit, x, part, 1.0, y, first, bias, lora)

@@ -162,7 +162,9 @@ def _saved_in_mlps(job: Job, model: Architecture) -> Iterator[int]:
             values += experts.top_k * ((3 if keeps_middle else 2) * experts.intermediate_size + 2 * job.rank + 24)
             values += {None: 0, "gated": 1, "normed": 6}[experts.shared] * model.hidden_size + 4 * experts.count
         if job.method == "dora":  # which keeps each adapted matmul's output, the mixer's too
-            values += sum(sum(x.outputs.values()) for x in linears.values() if chosen & x.outputs.keys())
+            counted = {"gate_up", "mix_in"} if getattr(block.mixer, "norms", False) else {"gate_up"}
+            more = (x for part, x in linears.items() if x.bias or part not in counted)
+            values += sum(sum(x.outputs.values()) for x in more if chosen & x.outputs.keys())
         yield values
 
 

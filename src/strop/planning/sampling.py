@@ -19,12 +19,14 @@ from strop.models.language import LanguageModel
 from strop.models.native.generation import cache_specs
 from strop.planning.memory import bytes_of, estimate
 from strop.planning.rates import Rates
-from strop.planning.speed import KERNEL_SECONDS, LAUNCH_SECONDS, step_seconds
+from strop.planning.speed import LAUNCH_SECONDS, step_seconds
 from strop.runs.inheritance import parent_of
 from strop.runtime.hardware import DTYPES
 
 _KERNELS_A_LAYER = 14  # in a decode step
-_BYTES_A_LOGIT = 50  # that choosing a token moves
+_LAYER_SECONDS = 50e-6  # in which those fill and drain, on an H200
+_BYTES_A_LOGIT = 8  # that the head and choosing a token move
+_FOUR_BIT_BYTES = 5  # whose reading takes as long as dequantising one weight for several rows
 
 
 def teacher_of(job: Job) -> tuple[Job, Backend] | None:
@@ -110,7 +112,8 @@ class Sampling:
         tokens = sum(each.supervised for each in sequences)
         steps = max(max(each.supervised for each in sequences), tokens / at_a_time)
         matrices, head = sum(x.active_size for x in model.all_linears()), model.vocab_size * model.hidden_size
-        read = sum(min(at_a_time * x.active_size, x.size) * bytes_of(x, self.job) for x in model.all_linears())
+        sizes = [(min(at_a_time * x.active_size, x.size), bytes_of(x, self.job)) for x in model.all_linears()]
+        read = sum(count * (each if each >= 1 else _FOUR_BIT_BYTES) for count, each in sizes)
         read += head * DTYPES[self.job.dtype].itemsize
         matmuls = max(steps * read / rates.bytes, 2 * tokens * (matrices + head) / rates.operations)
         cached = sum(
@@ -119,6 +122,7 @@ class Sampling:
             for each in sequences
         )
         prompts = sum(len(each) - each.supervised for each in sequences) / self.job.objective_options.samples
-        kernels = steps * _KERNELS_A_LAYER * model.layers if rates.on_gpu else 0
-        busy = matmuls + (cached + tokens * _BYTES_A_LOGIT * model.vocab_size) / rates.bytes + kernels * KERNEL_SECONDS
-        return 2 * prompts * matrices / rates.operations + max(busy, 0 if graphs else kernels * LAUNCH_SECONDS)
+        layers = steps * model.layers if rates.on_gpu else 0
+        busy = matmuls + (cached + tokens * _BYTES_A_LOGIT * model.vocab_size) / rates.bytes + layers * _LAYER_SECONDS
+        host = 0 if graphs else layers * _KERNELS_A_LAYER * LAUNCH_SECONDS
+        return 2 * prompts * matrices / rates.operations + max(busy, host)
