@@ -7,14 +7,15 @@ from strop.benchmark.tables import Record, Row
 
 # Each line's title, its record, and what picks its jobs there. A line that has no peer yet is left out.
 LINES = [
-    ("TinyLlama 1.1B", "short examples", "alpaca", {"weights": "bf16"}),
     ("Qwen3 1.7B", "DPO, with its reference", "dpo", {}),
+    ("TinyLlama 1.1B", "short examples", "alpaca", {"weights": "bf16"}),
     ("Gemma 4 E2B", "NF4, long conversations", "gemma-sft", {}),
     ("Qwen3.5 4B", "rows of 4,096", "hybrid", {}),
     ("Gemma 4 E2B", "NF4, high ranks, worst case", "gemma-sweep", {}),
     ("Qwen3 0.6B", "all weights, rows of 2,048", "full", {}),
     ("Qwen3 0.6B", "rows of 2,048", "small", {"model": "qwen3_0_6b.json"}),
     ("Qwen3 1.7B", "rows of 2,048", "small", {"model": "qwen3_1_7b.json"}),
+    ("Qwen3 30B-A3B", "experts, 8 of 48 layers", "moe", {}),
     ("Qwen3 8B", "FP8, rows of 4,096", "dense", {"weights": "fp8"}),
     ("Qwen3 8B", "rows of 4,096", "dense", {"weights": "bf16"}),
     ("Qwen3 8B", "NF4, rows of 4,096", "dense", {"weights": "nf4"}),

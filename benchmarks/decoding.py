@@ -33,7 +33,7 @@ from strop.models.backends import backend_of
 from strop.models.checkpoint import Checkpoint
 from strop.models.peft.targets import trainable
 from strop.planning import probe
-from strop.planning.memory import stored_bytes
+from strop.planning.memory import bytes_of
 from strop.runtime.hardware import DTYPES, peak_bytes
 from strop.runtime.progress import say
 from strop.training.scorer import Scorer
@@ -58,8 +58,8 @@ def needed_bytes(job: Job, model: Architecture, positions: range) -> float:
         else:
             keys = np.minimum(positions, mixer.window or positions.stop).mean()
             cache += 2 * itemsize * mixer.kv_heads * mixer.head_dim * keys
-    others = model.vocab_size * model.hidden_size + trainable(job, model)
-    return sum(model.layer_sizes) * stored_bytes(job) + others * itemsize + cache
+    others = model.vocab_size * model.hidden_size + trainable(job, model, active=True)
+    return sum(fused.active_size * bytes_of(fused, job) for fused in model.all_linears()) + others * itemsize + cache
 
 
 def ours(arm: Arm, checkpoint: Checkpoint, request: Request) -> Answer:

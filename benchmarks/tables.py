@@ -40,7 +40,11 @@ def of_bench(record: Record) -> Table:
         "peak GiB": gib("peak_bytes"),
         "agrees": lambda row: {True: "yes", False: "no", None: "-"}[row["agrees"]],
     }
-    if all(row["engine"] == "strop" for row in record["rows"]):
+    if any(row.get("sampling_seconds") for row in record["rows"]):  # each engine samples its own answers
+        seconds = {"step, s": lambda row: f"{row['step_seconds']['median']:.2f}"}
+        seconds["of which sampling"] = figure("sampling_seconds", ".2f")
+        columns = seconds | {head: columns[head] for head in ("tokens/s", "of the best peer", "peak GiB")}
+    elif all(row["engine"] == "strop" for row in record["rows"]):
         del columns["of the best peer"], columns["agrees"]
     return tabulate(record["rows"], columns)
 
@@ -104,6 +108,11 @@ def of_whole_run(record: Record) -> Table:
     return tabulate(record["rows"], columns)
 
 
+def of_decoding(record: Record) -> Table:
+    columns = {"tokens/s": figure("tokens_per_second", ",.0f"), "of the limit": figure("share_of_limit", ".0%")}
+    return tabulate(record["rows"], columns | {"peak GiB": gib("peak_bytes")})
+
+
 def of_sampling(record: Record) -> Table:
     columns = {
         "useful tokens/s": figure("tokens_per_second", ",.0f"),
@@ -125,6 +134,7 @@ TABLES = {
     "compare": of_comparison,
     "breakdown": of_breakdown,
     "whole-run": of_whole_run,
+    "decoding": of_decoding,
     "sampling": of_sampling,
 }
 
@@ -151,7 +161,7 @@ def markdown(names: str, results: Path = ROOT / "benchmarks/results") -> str:
     table = (of_plans if plans else TABLES[record["kind"]])(record)
     table = Table(table.heads, [[f"`{label}`", *cells] for label, *cells in table.rows])
     used = {"torch", "transformers"} | {row["engine"].replace("liger", "liger_kernel") for row in record["rows"]}
-    if any(row.get("pairs_per_second") and row["engine"] != "strop" for row in record["rows"]):
+    if any(row["engine"] != "strop" and row.get("job", {}).get("objective", "sft") != "sft" for row in record["rows"]):
         used.add("trl")
     versions = ", ".join(f"{library} {number}" for library, number in record["versions"].items() if library in used)
     random = ", random weights" if any(row["random_weights"] for row in record["rows"]) else ""
