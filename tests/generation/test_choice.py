@@ -48,3 +48,10 @@ def test_top_k_by_blocks_is_top_k(width):
     scores = torch.randn(50, width, generator=torch.Generator().manual_seed(width))
     scores[0, 130:140] += 10  # all in one block
     assert all(map(torch.equal, top_k(scores, 5), scores.topk(5)))
+
+
+@pytest.mark.parametrize(("k", "top_p"), [(0, 1), (1, 1), (20, 0.5), (0, 0.5)])
+def test_beside_sampled_rows_a_greedy_one_takes_the_first_of_tied_tokens(k, top_p):
+    logits, zeros = torch.randint(40, (64, 300), generator=torch.Generator().manual_seed(0)).float(), torch.zeros(64)
+    tokens, _ = Chooser(Rule(k, top_p, ()), False, 1, 300, logits.device)(logits, zeros, zeros, zeros + 0.9)
+    assert tokens.equal(logits.argmax(1))

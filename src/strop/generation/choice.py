@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from strop.generation.request import Rule
-from strop.kernels.launch import send, use_triton
-from strop.kernels.sampling import MIN_TEMPERATURE, draw, token_logprobs
+from strop.kernels.launch import send
+from strop.kernels.sampling import MIN_TEMPERATURE, draw, likeliest, token_logprobs
 
 _MAX_LOGITS = 2**24  # that are worked on at a time, where top-k has not thinned them
 _BLOCK = 128  # of logits, for top-k
@@ -39,11 +39,13 @@ class Chooser:
         if len(self._suppressed):
             scores = scores.index_fill(1, self._suppressed, -torch.inf)
         if self.greedy:
-            tokens = draw(scores, temperatures, uniforms) if use_triton() else scores.argmax(1)
+            tokens = likeliest(scores)
         else:
             rows = len(scores) if self.rule.top_k else max(_MAX_LOGITS // scores.shape[1], 1)
             parts = zip(*(x.split(rows) for x in (scores, temperatures, uniforms)), strict=True)
             tokens = torch.cat([self._drawn(*part) for part in parts])
+            if self.rule.top_k or self.rule.top_p < 1:  # which may drop the first of tied tokens
+                tokens = tokens.where(temperatures > 0, likeliest(scores))
         if self._seen is not None:
             self._seen.view(-1).index_fill_(0, slots.long() * logits.shape[1] + tokens, True)
         return tokens, token_logprobs(logits, tokens, temperatures if self.rule.tempered else None)

@@ -18,7 +18,7 @@ from strop.kernels.paged import PAGE, RECURRENT, Cache, PagedBatch
 from strop.kernels.piecewise import PiecewiseGraph, on_capture_stream
 from strop.models.language import LanguageModel
 
-_PREFILL_SIZES = (1, 16, 128)  # that have kernels of their own
+_PREFILL_SIZES = (1, 16, 32, 64, 128)  # that may have kernels of their own
 
 
 class Runner:

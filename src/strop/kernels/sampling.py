@@ -30,6 +30,13 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
     return tokens
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    if not use_triton():
+        return logits.argmax(1)
+    zeros = logits.new_zeros(len(logits), dtype=torch.float32)
+    return draw(logits, zeros, zeros)
+
+
 def token_logprobs(logits: Tensor, tokens: Tensor, temperatures: Tensor | None = None) -> Tensor:
     """In fp32. One is not finite if its row has a logit that is NaN or too large."""
     if not use_triton():

@@ -25,10 +25,16 @@ def base(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("family", "targets", "recompute"),
-    [("qwen2", "all", "none"), ("qwen2", "q_proj,v_proj,down_proj", "all"), ("gpt2", "all", "none")],
+    [
+        ("qwen2", "all", "none"),
+        ("qwen2", "q_proj,v_proj,down_proj", "all"),
+        ("gpt2", "all", "none"),
+        ("olmo", "all", "none"),  # which clamps q, k and v in place
+    ],
 )
 def test_loss_and_gradients_are_pefts(tmp_path, family, targets, recompute):
-    shape = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}
+    shapes = {"gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0), "olmo": {"clip_qkv": 1.0}}
+    shape = shapes.get(family, {})
     job = Job(tiny.checkpoint(tmp_path, family, **shape), method="dora", dtype="fp32", seq_len=32, targets=targets)
     trainer = reference.trainer(job, Plan(recompute=recompute))
     loss, expected = reference.backward(reference.peft_model(trainer), BATCH)

@@ -37,7 +37,9 @@ class Projection(nn.Module):
         return base_weight(self.linear.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
+        y, adapter = self.linear(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1]), self.linear.adapter
+        # DoRA saves its output for the backward pass, and some models change theirs in place.
+        return y.clone() if adapter and adapter.magnitude is not None and y.requires_grad else y
 
 
 class _OnHost(nn.Module):
