@@ -13,6 +13,7 @@ engine:
   - unsloth:micro-batch=8:compile=off
   - liger:micro-batch=4
   - liger:micro-batch=4:compile=on
+  - liger:micro-batch=8:compile=on
   - hf:micro-batch=4
   - hf:micro-batch=4:compile=on
   - hf:micro-batch=8:compile=on
