@@ -256,17 +256,17 @@ def test_replayed_graphs_follow_the_weights_as_they_train(tmp_path, family, opti
 
 
 @pytest.mark.usefixtures("recorded_graphs", "interpreted")
-def test_many_rows_read_the_margin_of_the_adapter_as_it_now_is(tmp_path, monkeypatch):
-    monkeypatch.setattr("strop.kernels.few_rows._MAX_ROWS", 0)
+def test_many_rows_read_the_margin_of_the_adapter_as_it_now_is(tmp_path):
     job = Job(tiny.checkpoint(tmp_path, "qwen2", num_hidden_layers=1), dtype="fp32", seq_len=32, targets="attn")
-    model, asked = reference.trainer(job, Plan()).model, [Request((5, 6), 2, 0.0, 0)]
+    model, asked = reference.trainer(job, Plan()).model, [Request((5, n), 2, 0.0, 0) for n in (6, 7)]
     folded = Generator(model.language_model())
     folded._triton = folded._graphs = True
     for _ in range(2):
         model.parameters.values += 0.05 * torch.randn_like(model.parameters.values)
-        (found,), (expected,) = folded(asked, RULE), Generator(model.language_model())(asked, RULE)
-        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        for found, expected in zip(folded(asked, RULE), Generator(model.language_model())(asked, RULE), strict=True):
+            assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     assert any(each._folded for each in folded.model._linears)
+    assert 2 in folded._runner._graphs  # one row would not read the margin
 
 
 @pytest.mark.gpu

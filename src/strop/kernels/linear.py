@@ -26,7 +26,7 @@ from torch.nn import functional as F
 
 from strop.kernels import fp8_weights
 from strop.kernels.adapter import Adapter, accumulate, write_margin
-from strop.kernels.dropout import drop
+from strop.kernels.dropout import Dropout, drop
 from strop.kernels.dropout_matmul import project_back, project_down
 from strop.kernels.fp8_rows import fp8_inputs_enabled, pop_fp8, to_fp8, write_padding
 from strop.kernels.fp8_weights import Fp8Weight
@@ -53,10 +53,7 @@ def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | No
 
 def linear_with_margin(x: Tensor, weight: Dense, bias: Tensor | None) -> Tensor:
     """Without gradients or dropout, for a weight whose margin already holds its adapter."""
-    x, margin = contiguous_rows(x), weight.margin
-    padded, u = _with_padding(x, margin)
-    torch.mm(x, weight.stored[-margin:, :-margin].T, out=u)
-    return _folded_matmul(padded, x, u, weight.stored[:-margin], bias)
+    return _folded_forward(contiguous_rows(x), weight.stored, weight.margin, bias, None)[0]
 
 
 def base_weight(weight: Frozen) -> Tensor:
@@ -173,11 +170,10 @@ class _Folded(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, _: Any, weight: Frozen, bias: Tensor | None, adapter: Adapter) -> Tensor:
         augmented, margin = weight.materialize(), weight.margin
         write_margin(adapter, augmented, margin)
-        padded, u = _with_padding(x, margin)
-        project_down(x, augmented[-margin:, :-margin], adapter.dropout, out=u)
+        y, u = _folded_forward(x, augmented, margin, bias, adapter.dropout)
         ctx.weight, ctx.adapter = weight, adapter
         ctx.save_for_backward(x, u)
-        return _folded_matmul(padded, x, u, augmented[:-margin], bias)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -196,6 +192,15 @@ class _Folded(torch.autograd.Function):
         else:
             dx = _folded_matmul(padded, dy, du, augmented[:, :-margin].T, None)
         return dx, None, None, None, None
+
+
+def _folded_forward(
+    x: Tensor, augmented: Tensor, margin: int, bias: Tensor | None, dropout: Dropout | None
+) -> tuple[Tensor, Tensor]:
+    """y and u."""
+    padded, u = _with_padding(x, margin)
+    project_down(x, augmented[-margin:, :-margin], dropout, out=u)
+    return _folded_matmul(padded, x, u, augmented[:-margin], bias), u
 
 
 def _with_padding(x: Tensor, margin: int) -> tuple[Tensor | None, Tensor]:

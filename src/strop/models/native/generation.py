@@ -108,16 +108,15 @@ class _InferenceLinear:
     def __init__(self, layer: Linear) -> None:
         self._layer = replace(layer, adapter=layer.adapter and replace(layer.adapter, dropout=None))
         self._scales: Tensor | None = None
-        self._folded: Dense | None = None
+        weight = layer.weight
+        self._folded = weight if layer.adapter and isinstance(weight, Dense) and weight.margin else None
         self.refresh()
 
     def refresh(self) -> None:
         """What follows from the adapter: the weight's margin, and DoRA's scales. Both change where graphs read them."""
         weight, adapter = self._layer.weight, self._layer.adapter
-        self._folded = None
-        if adapter and isinstance(weight, Dense) and weight.margin and use_triton():
-            write_margin(adapter, weight.stored, weight.margin)
-            self._folded = weight
+        if adapter and self._folded and use_triton():
+            write_margin(adapter, self._folded.stored, self._folded.margin)
         if adapter and adapter.magnitude is not None:
             scales = row_scales(adapter, row_norms(weight, adapter))
             self._scales = scales if self._scales is None else self._scales.copy_(scales)
@@ -131,7 +130,9 @@ class _InferenceLinear:
         weight, adapter = self._layer.weight, self._layer.adapter
         if suits_few_rows(len(x), weight, adapter):
             return linear_few_rows(x, weight, bias, adapter)
-        return linear_with_margin(x, self._folded, bias) if self._folded else linear(x, weight, bias, adapter)
+        if self._folded and use_triton():
+            return linear_with_margin(x, self._folded, bias)
+        return linear(x, weight, bias, adapter)
 
 
 @dataclass(frozen=True)
