@@ -58,7 +58,7 @@ def load(checkpoint: Checkpoint, adapters: Mapping[str, Adapter], storage: Stora
 
 
 def _speed_up_gemma4(tower: Any) -> None:
-    """Its norms and clamps would take half of its time. A clamp is vectorised only if its bounds are numbers."""
+    """Each of its norms is several passes in fp32, and a clamp is vectorised only if its bounds are numbers."""
     for name, module in list(tower.named_modules()):
         if type(module).__name__ == "Gemma4RMSNorm":
             tower.set_submodule(name, _FusedNorm(getattr(module, "weight", None), tower.config.rms_norm_eps))
