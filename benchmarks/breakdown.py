@@ -164,6 +164,7 @@ def break_down(arm: Arm, checkpoint: Checkpoint, listed: int, take_gpu: Callable
     def step() -> float:
         start = clock(trainer.hardware.device)
         forget(trainer)
+        trainer.upcoming = examples.copy
         trainer.step(examples, trainer.job.peak_rate)
         return clock(trainer.hardware.device) - start
 

@@ -1,4 +1,4 @@
-# The job of small.yaml, with one of strop's means taken away at a time. With offload=all there are no CUDA graphs.
+# The job of small.yaml, with one of strop's means taken away at a time.
 model: Qwen/Qwen3-0.6B
 seq_len: 2048
 batch: 8

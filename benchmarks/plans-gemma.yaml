@@ -9,7 +9,6 @@ timed: 5
 engine:
   - strop
   - strop:micro-batch=1:recompute=none:offload=none
-  - strop:micro-batch=2:recompute=4:offload=embeddings
-  - strop:micro-batch=2:recompute=19:offload=none
-  - strop:micro-batch=4:recompute=23:offload=embeddings
-  - strop:micro-batch=8:recompute=30:offload=embeddings
+  - strop:micro-batch=2:recompute=none:offload=embeddings
+  - strop:micro-batch=2:recompute=14:offload=none
+  - strop:micro-batch=4:recompute=20:offload=embeddings

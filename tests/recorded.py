@@ -16,7 +16,7 @@ class Graph(TorchDispatchMode):
 
     capturing = None
 
-    def __init__(self):
+    def __init__(self, keep_graph):
         super().__init__()
         self.calls = []
 
@@ -27,6 +27,9 @@ class Graph(TorchDispatchMode):
         Graph.capturing = None
         self.__exit__(None, None, None)
 
+    def instantiate(self):
+        pass
+
     def replay(self):
         with torch.no_grad():
             for call in self.calls:
@@ -35,7 +38,8 @@ class Graph(TorchDispatchMode):
     def record(self, function, *args, **kwargs):
         with _disable_current_modes():
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs))
-        self.calls.append(partial(function, *args, **kwargs))
+        # Not to `self`: for each node, autograd puts back the mode that the backward pass began under.
+        Graph.capturing.calls.append(partial(function, *args, **kwargs))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -74,4 +78,7 @@ def graphs_on_the_cpu(monkeypatch):
 
 class _Stream:
     def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
         pass

@@ -30,7 +30,7 @@ from strop.kernels.grouped import Routing
 from strop.kernels.heads import Heads, split_heads
 from strop.kernels.launch import compiling, dependent_launch
 from strop.kernels.layout import Layout
-from strop.kernels.linear import linear, margin_for
+from strop.kernels.linear import linear, linear_with_margin, margin_for
 from strop.kernels.loss import Head, head_loss
 from strop.kernels.norm import Update, add_norm
 from strop.kernels.padded import PADDING
@@ -88,6 +88,8 @@ def launch_generation(dtype, has_dot):
     gate(add_norm(new(3, 2048), Update(new(3, 2048)), new(2048), 1e-6)[1])
     gated_norm(new(3, 4, 128), new(3, 512), new(128), 1e-6)
     token_logprobs(new(3, 50000), draw(new(3, 50000), new(3).float(), new(3).float()))
+    if has_dot:
+        linear_with_margin(new(3, 2048), Dense(new(256, 2048 + 128), 128), None)
     matrix, adapter = torch.randn(64, 2048), Adapter(new(16, 2048), new(64, 16), ((0, 64),), 2.0)
     for weight in (Dense(matrix.to(dtype)), FourBit((pack(matrix, "nf4"),), dtype), Fp8Weight.of([matrix], dtype)):
         for rows in (1, 16, 64):
@@ -168,7 +170,9 @@ def launch_everything(dtype, has_dot):
             fp8 = Fp8Weight.of([torch.randn(256, 256)], dtype, PADDING if rank <= PADDING else 0, fp8_inputs=True)
             for each in (weight, fp8):
                 forward_backward(linear(new(3, 256), each, None, Adapter(a, b, ((0, 256),), 2.0, dropout)))
+            forward_backward(linear(gate(new(3, 512)), weight, None, Adapter(a, b, ((0, 256),), 2.0, dropout)))
         forward_backward(gate(new(3, 2 * 12288), fp8=True))
+        head_loss(new(3, 16).data, Head(new(32000, 16).data).in_fp8(), torch.zeros(3, dtype=torch.int64), 3, 1.0)
         forward_backward(torch.add(*add_norm(new(3, 4096), Update(new(3, 4096)), new(4096).data, 1e-6, fp8=True)))
         for width in (6144, 57344):
             to_fp8(new(3, width).data)

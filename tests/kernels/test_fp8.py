@@ -12,8 +12,10 @@ from strop.kernels.frozen import Dense
 from strop.kernels.gate import gate
 from strop.kernels.launch import form
 from strop.kernels.linear import linear
+from strop.kernels.loss import Head, head_loss
 from strop.kernels.norm import Update, add_norm
 from strop.kernels.padded import PADDING
+from strop.kernels.trainable import TrainableMatrix, trainable_linear
 from strop.models.recompute import backward
 
 ROUNDING = 0.027  # e4m3's rounding error, relative to the rms
@@ -118,3 +120,53 @@ def test_weights_keep_three_mantissa_bits_and_never_saturate(size, outlier):
     rounded = Fp8Weight.of([matrix], torch.float32).materialize()
     assert error(rounded[1:], matrix[1:]) < 1.1 * ROUNDING
     assert rounded[0, 0].item() == pytest.approx(size * outlier, rel=2**-4)
+
+
+def test_a_trained_layer_is_within_fp8_rounding_and_its_gradient_is_not_rounded():
+    def results(fp8):
+        matrix = draw(400, 192) * torch.logspace(-4, -1, 400, device=DEVICE)[:, None]
+        weight, x = TrainableMatrix(matrix.to(HALF), torch.zeros_like(matrix)), draw(37, 192).to(HALF).requires_grad_()
+        y = trainable_linear(weight, draw(400).to(HALF) / 16, x, fp8=fp8)
+        backward([y], [draw(37, 400).to(HALF)])
+        return y, x.grad, weight.gradient
+
+    truths, plains = results(False), results(True)
+    with form("triton"):
+        ours = results(True)
+    for index, (truth, plain, mine) in enumerate(zip(truths, plains, ours, strict=True)):
+        assert ROUNDING < error(plain, truth) < 1.5 * ROUNDING if index < 2 else torch.equal(plain, truth)
+        assert error(mine, plain) < ROUNDING / 3
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("bending", [{}, {"scale": 0.5, "cap": 3.0}])
+@pytest.mark.parametrize(("vocabulary", "block"), [(272, 128), pytest.param(40000, 16384, marks=pytest.mark.gpu)])
+def test_the_head_in_fp8_keeps_the_gradient_of_any_target(monkeypatch, vocabulary, block, bending, trained):
+    """The operands and the logits are exact, so that all the error is that of the probabilities."""
+    monkeypatch.setattr("strop.kernels.loss._FP8_BLOCK", block)
+    weight, hidden = (draw(rows, 64).round().clamp(-1, 1).to(HALF) / 2 for rows in (vocabulary, 12))
+    targets = torch.arange(12, device=DEVICE) * (vocabulary - 1) // 11
+    hidden[:4] = 2 * weight[targets[:4]]  # whose targets are far likelier than any other token
+
+    def results(fp8, dtype=HALF):
+        head = Head(weight.to(dtype), gradient=torch.zeros_like(weight.float()) if trained else None, **bending)
+        rows = hidden.to(dtype, copy=True)
+        return *head_loss(rows, head.in_fp8() if fp8 else head, targets, 5, 16.0, 1 + draw(12) / 4), rows, head.gradient
+
+    true_logprobs, true_correct, true_rows, true_gradient = results(False, torch.float32)
+    assert true_correct[:4].all() and (bending or true_logprobs[:4].max() > -0.05)
+    for name in ("plain", "triton"):
+        with form(name):
+            logprobs, correct, rows, gradient = results(True)
+        torch.testing.assert_close(logprobs, true_logprobs, atol=8 * torch.finfo(HALF).eps, rtol=0.01)
+        assert torch.equal(correct, true_correct)
+        assert max(map(error, rows, true_rows)) < 2 * ROUNDING
+        assert not trained or error(gradient, true_gradient) < ROUNDING / 2
+
+
+def test_in_fp8_the_first_of_equal_logits_is_the_likeliest():
+    weight = draw(80, 32).to(HALF)
+    weight[70] = weight[10]
+    with form("triton"):
+        targets = torch.tensor([10, 70], device=DEVICE)
+        assert head_loss(weight[targets], Head(weight).in_fp8(), targets, 4)[1].tolist() == [1, 0]

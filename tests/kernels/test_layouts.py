@@ -6,7 +6,7 @@ import pytest
 import torch
 from forms import DEVICE, HALF, draw, layout
 
-from strop.kernels import fp8_weights
+from strop.kernels import fp8_matmul
 from strop.kernels.adapter import Adapter
 from strop.kernels.convolution import convolve
 from strop.kernels.dropout import Dropout, drop, rng_state
@@ -70,7 +70,7 @@ def test_a_launch_refuses_a_layout_that_the_kernel_does_not_declare():
 
 @pytest.mark.parametrize(("rank", "dropout"), [(4, 0.0), (4, 0.5), (192, 0.0), (0, 0.0)])
 def test_fp8_is_right_on_ada_whose_matmul_ignores_strides(monkeypatch, rank, dropout):
-    def as_on_ada(a, b, a_scales, b_scales, bias, out_dtype, use_fast_accum):
+    def as_on_ada(a, b, a_scales, b_scales, bias, result_scale, out_dtype, use_fast_accum, out):
         a, b = a.as_strided(a.shape, (a.shape[1], 1)), b.as_strided(b.shape, (1, len(b)))
         return (a.float() @ b.float() * a_scales * b_scales).to(out_dtype)
 
@@ -82,8 +82,8 @@ def test_fp8_is_right_on_ada_whose_matmul_ignores_strides(monkeypatch, rank, dro
         return y, x.grad
 
     emulated = forward_backward()
-    monkeypatch.setattr(fp8_weights, "has_fp8_matmul", lambda *_: True)
-    monkeypatch.setattr(fp8_weights, "_scaled_mm_reads_strides", fp8_weights._scaled_mm_reads_strides.__wrapped__)
+    monkeypatch.setattr(fp8_matmul, "has_fp8_matmul", lambda *_: True)
+    monkeypatch.setattr(fp8_matmul, "_scaled_mm_reads_strides", fp8_matmul._scaled_mm_reads_strides.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
     with mock.patch.object(torch, "_scaled_mm", side_effect=as_on_ada) as matmul:
         torch.testing.assert_close(forward_backward(), emulated)

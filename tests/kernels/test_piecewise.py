@@ -17,8 +17,8 @@ from strop.models.recompute import backward
 def calls(monkeypatch):
     """The methods called on CUDA graphs, in order."""
     graphs = mock.Mock()
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs)
-    return lambda: [call[0] for call in graphs.mock_calls]
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda keep_graph: graphs)
+    return lambda: [call[0] for call in graphs.mock_calls if call[0] != "instantiate"]
 
 
 def test_an_eager_call_runs_at_each_replay_with_its_lengths(calls):

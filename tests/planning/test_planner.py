@@ -73,10 +73,11 @@ def test_no_pinned_plan_that_fits_is_predicted_to_be_much_faster(seed):
     assert ours <= 1.05 * min(others)
 
 
-def test_an_mlp_with_no_adapter_keeps_neither_of_its_inputs():
-    resolved, _ = choose(JOB, 80, micro_batch=1)
-    whole, bare = (estimate(replace(JOB, targets=t), BACKEND, resolved)["activations"] for t in ("all", "attn"))
-    assert whole - bare == pytest.approx(24 * (2048 + 8192) * JOB.seq_len * 2, rel=0.05)
+@pytest.mark.parametrize(("rank", "inputs"), [(16, 2048), (128, 2048 + 8192)])
+def test_an_mlp_keeps_its_inputs_for_adapters_alone_and_the_gates_output_only_for_a_large_one(rank, inputs):
+    resolved, _ = choose(job := replace(JOB, rank=rank), 80, micro_batch=1)
+    whole, bare = (estimate(replace(job, targets=t), BACKEND, resolved)["activations"] for t in ("all", "attn"))
+    assert whole - bare == pytest.approx(24 * inputs * JOB.seq_len * 2, rel=0.05)
 
 
 def test_short_rows_are_recomputed_in_large_passes():
@@ -87,7 +88,26 @@ def test_short_rows_are_recomputed_in_large_passes():
 def test_a_pass_that_recomputes_has_graphs_only_if_it_would_wait_on_python():
     pins = [(1, 0, "none"), (8, 0, "none"), (1, 9, "none"), (1, 9, "embeddings"), (8, 9, "none"), (1, 9, "all")]
     found = (choose(JOB, 80, micro_batch=rows, recompute=n or "none", offload=offload)[0] for rows, n, offload in pins)
-    assert [resolved.graphs for resolved in found] == [True] * 4 + [False] * 2
+    assert [resolved.graphs for resolved in found] == [True] * 4 + [False, True]
+
+
+def test_the_last_resort_has_no_graphs():
+    *_, with_graphs, leanest = resolved_plans(JOB, 80, micro_batch=1, recompute="all", offload="all")
+    assert with_graphs.graphs and leanest == replace(with_graphs, graphs=False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_unless_memory_is_given_the_micro_batch_is_the_smallest_that_is_nearly_the_fastest(seed):
+    rng = random.Random(seed)
+    job = replace(JOB, weights=rng.choice(["bf16", "nf4"]), seq_len=2 ** rng.randint(10, 12), batch=8)
+
+    def seconds(resolved):
+        return step_seconds(job, BACKEND, resolved, likely_rates(hardware(80)), sequences([job.seq_len] * job.batch))
+
+    (lean, _), (fastest, _) = choose(job, 80), choose(job, 80, memory="80GiB")
+    assert fastest.capacity == min(16384, 8 * job.seq_len)
+    assert (lean.recomputed, lean.offload) == (0, "none")
+    assert seconds(lean) <= 1.02 * seconds(fastest) < seconds(choose(job, 80, micro_batch=lean.micro_batch // 2)[0])
 
 
 def test_a_route_that_counts_on_slices_of_the_mlp_has_no_graphs_which_would_not_slice():
@@ -98,7 +118,7 @@ def test_a_route_that_counts_on_slices_of_the_mlp_has_no_graphs_which_would_not_
 def test_graphs_of_many_sizes_are_counted_outside_the_allocator():
     resolved = replace(choose(JOB, 80, micro_batch=2)[0], capacity=3000)
     sizes = {resolved.padded([tokens]) for tokens in range(2, 3001)}
-    assert resolved.graph_count == len(sizes) == 20
+    assert resolved.graph_count == len(sizes) == 36
     full_rows, mixed = (estimate(job, BACKEND, resolved) for job in (JOB, replace(JOB, data="rows.jsonl")))
     assert [part for part in mixed if mixed[part] > full_rows[part]] == ["context"]
 

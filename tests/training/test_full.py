@@ -122,7 +122,7 @@ def test_a_config_alone_starts_from_seeded_weights_and_learns(job, tmp_path, nam
     assert str(tmp_path) not in (tmp_path / "run/README.md").read_text()
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "bf16", "optimizer": "adamw8bit"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16", "optimizer": "adamw8bit"}, {"weights": "fp8"}], ids=str)
 def test_a_resumed_run_is_an_unbroken_one(job, tmp_path, monkeypatch, options):
     job = replace(job, **options)
     strop.train(job, tmp_path / "unbroken")
@@ -143,6 +143,31 @@ def test_a_run_is_a_model_to_adapt_chat_with_and_push(job, tmp_path, hub, capsys
     assert {"model.safetensors", "config.json", "job.yaml"} <= set(strop.push(run, "me/whole")["files"])
     with pytest.raises(UserError, match="is an adapter, and --method full trains a whole model"):
         strop.train(replace(job, model=tmp_path / "adapted"), tmp_path / "again")
+
+
+def test_fp8_rounds_the_steps_matmuls_and_nothing_of_the_run(job, tmp_path):
+    exact, rounded = (strop.train(replace(job, weights=name), tmp_path / name) for name in ("bf16", "fp8"))
+    assert rounded["eval_loss_before"] == exact["eval_loss_before"]
+    assert exact["eval_loss"] != rounded["eval_loss"] < rounded["eval_loss_before"] / 2
+    adapted = strop.train(replace(job, model=tmp_path / "fp8", method="lora", steps=1), tmp_path / "adapted")
+    assert adapted["eval_loss_before"] == pytest.approx(rounded["eval_loss"], abs=1e-4)
+    scored = (strop.eval(Job(tmp_path / "fp8", job.data, **x), base=False) for x in ({}, {"weights": "bf16"}))
+    assert len({each["loss"] for each in scored}) == 1
+
+
+def test_fp8_moves_the_gradient_as_far_as_it_does_that_of_adapters(job):
+    def moved(method):
+        exact, rounded = (reference.trainer(replace(job, method=method, weights=w), Plan()) for w in ("bf16", "fp8"))
+        for trainer in (exact, rounded):
+            trainer.gradient(SEQUENCES)
+        return error(rounded.model.parameters.gradients, exact.model.parameters.gradients)
+
+    assert moved("full") == pytest.approx(moved("lora"), rel=0.1)  # since the same matmuls are rounded
+
+
+def test_fp8_is_refused_where_transformers_has_the_trained_layers(tmp_path):
+    with pytest.raises(UserError, match=r"trained layers have no FP8\. Leave --weights out"):
+        reference.trainer(full_job(tmp_path, "gpt2", weights="fp8"), Plan())
 
 
 def test_what_needs_frozen_weights_is_refused_or_named(job, tmp_path, caplog):

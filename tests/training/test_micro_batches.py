@@ -19,7 +19,9 @@ from strop import Job, Plan
 from strop.corpus.example import TokenSequence
 from strop.job.resolved import ResolvedPlan
 from strop.kernels import fp8_rows, linear
+from strop.kernels.layout import Layout
 from strop.planning.planner import Planner
+from strop.runtime.hardware import Hardware
 from strop.training.graphs import Graphs
 
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 3, "initializer_range": 0.03}
@@ -124,6 +126,7 @@ def test_replayed_graphs_give_the_gradients_of_launched_kernels(
     trainer._runner.graphs = Graphs(trainer.model, trainer.resolved)
     for lengths in ([9, 6], [7]):  # the second is shorter, and has as many supervised tokens after padding
         batch = [TokenSequence(np.r_[:3, 20 + n : 17 + 2 * n], np.arange(n) > n - 3) for n in lengths]
+        trainer.warm_up([batch])
         assert_close(gradients(trainer, batch)[1], gradients(plain, batch)[1], 1e-4)
     assert sum(len(part.pairs) for part in trainer._runner.graphs.parts.values()) == 2 + (family == "gemma4")
 
@@ -157,6 +160,94 @@ def test_interpreted_fp8_is_the_plain_form_and_mostly_rounded_in_passing(tmp_pat
         assert [call.args[0] for call in launches.call_args_list].count(fp8_rows._to_fp8) == alone
 
 
+def test_the_upcoming_step_is_laid_out_once_and_only_for_itself(tmp_path):
+    job = Job(tiny.checkpoint(tmp_path, "qwen3"), seq_len=32, dtype="fp32")
+    trainer, (first, second, other) = reference.trainer(job, Plan()), (sequences([20, 9], seed=n) for n in range(3))
+    alone = [trainer.gradient(batch).loss for batch in (second, other)]
+    trainer.upcoming = second.copy
+    for batch, loss, layouts in ((second, alone[0], 1), (other, alone[1], 2)):
+        trainer.gradient(first)
+        with mock.patch.object(Layout, "of", wraps=Layout.of) as laid_out:
+            assert trainer.gradient(batch).loss == loss
+        assert laid_out.call_count == layouts  # with that of the next
+
+
+def test_fp8_tensor_cores_round_the_heads_backward_pass_and_no_loss(tmp_path):
+    job = Job(tiny.checkpoint(tmp_path, "qwen3", vocab_size=272), seq_len=32, dtype="fp32", weights="fp8")
+    trainer, rounded, batch = reference.trainer(job, Plan()), reference.trainer(job, Plan()), sequences([30, 9])
+    rounded.resolved = replace(rounded.resolved, fp8_head=True)
+    assert rounded.gradient(batch).loss == trainer.gradient(batch).loss
+    assert 1e-3 < error(gradients(rounded, batch)[1], gradients(trainer, batch)[1]) < 0.2
+
+    def planned(capability, **options):
+        gpu = Hardware("GPU", 2**34, capability, triton=True)
+        return Planner(replace(job, dtype="bf16", **options), Plan(), trainer.backend, gpu, 64).choose()[0].fp8_head
+
+    assert planned((8, 9)) and not planned((8, 0)) and not planned((9, 0), weights="nf4")
+
+
+@pytest.fixture
+def graphed(tmp_path, monkeypatch, interpreted, request):
+    """A trainer with one graph, of 16 rows. Its captures pause as often as they may."""
+    from recorded import graphs_on_the_cpu
+
+    graphs_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(ResolvedPlan, "padded", lambda self, lengths: -(-sum(lengths) // 4) * 4)
+    monkeypatch.setattr("strop.kernels.piecewise._MIN_LAUNCHES", 20)
+    family, changes = getattr(request, "param", ("qwen3", {}))
+    job = Job(tiny.checkpoint(tmp_path, family, **changes), seq_len=16, batch=1, dtype="fp32")
+    trainer = reference.trainer(job, Plan())
+    trainer.resolved = replace(trainer.resolved, graphs=True)
+    trainer.warm_up()
+    trainer._runner.graphs = Graphs(trainer.model, trainer.resolved)
+    trainer.warm_up([sequences([9, 7])])
+    return trainer
+
+
+def sizes_of(trainer):
+    return sorted(rows for part in trainer._runner.graphs.parts.values() for rows, *_ in part.pairs)
+
+
+@pytest.mark.parametrize("graphed", [("qwen3_5", tiny.QWEN35)], indirect=True)  # which saves the layout's table
+def test_a_new_size_runs_in_a_larger_graph_until_its_own_is_captured_between_steps(graphed):
+    batch, seen = sequences([5, 2]), []
+    _, truth = reference.backward(reference.peft_model(graphed), batch)
+    while seen.count([8, 16]) < 2:
+        assert_close(gradients(graphed, batch)[1], truth, 1e-4)
+        assert gc.isenabled() and len(seen) < 8
+        seen.append(sizes_of(graphed))
+    assert seen[0] == [16]
+
+
+def test_a_size_that_cannot_wait_ends_a_paused_capture(graphed):
+    graphed.gradient(sequences([9]))
+    assert not (paused := graphed._runner.graphs._capture).done
+    _, truth = reference.backward(reference.peft_model(graphed), batch := sequences([3]))
+    assert_close(gradients(graphed, batch)[1], truth, 1e-4)
+    assert sizes_of(graphed) == [4, 16] and paused.done
+
+
+def test_a_paused_capture_ends_with_its_runner(graphed):
+    graphed.gradient(sequences([9]))
+    assert not (paused := graphed._runner.graphs._capture).done
+    graphed._runner = None
+    gc.collect()
+    assert paused.done
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma4"])
+@pytest.mark.parametrize("plan", [Plan(), Plan(recompute="all", offload="all")], ids=["whole", "offloaded"])
+def test_a_graph_that_is_captured_between_steps_gives_the_same_gradients(tmp_path, family, plan):
+    job, batch = wide_job(tmp_path, family), sequences([200, 256, 250, 131])
+    trainer, at_once = reference.trainer(job, plan), reference.trainer(job, Plan())
+    at_once.warm_up([batch])
+    _, truth = gradients(at_once, batch)
+    for _ in range(40):
+        assert error(gradients(trainer, batch)[1], truth) < 0.02
+    assert sizes_of(trainer) == sizes_of(at_once) == [896, 2048]
+
+
 @pytest.mark.parametrize("family", ["qwen3", "phi3"])
 def test_held_out_loss_in_fp8_rounds_the_weights_alone(tmp_path, family):
     job = Job(tiny.checkpoint(tmp_path, family, pad_token_id=0), seq_len=32, dtype="fp32", weights="fp8")
@@ -170,6 +261,7 @@ def test_held_out_loss_in_fp8_rounds_the_weights_alone(tmp_path, family):
 @pytest.mark.gpu
 def test_held_out_loss_in_fp8_passes_by_the_graphs(tmp_path):
     trainer, batch = reference.trainer(wide_job(tmp_path, "qwen3", weights="fp8"), Plan()), sequences([200, 56])
+    trainer.warm_up([batch])
     in_training = trainer.gradient(batch).loss
     assert trainer._runner.graphs
     assert abs(trainer.evaluate(batch).loss - in_training) > 0
@@ -178,8 +270,9 @@ def test_held_out_loss_in_fp8_passes_by_the_graphs(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma4", "qwen3_5"])
-def test_fp8_on_the_gpu_is_within_twice_the_error_of_its_emulation(tmp_path, family):
-    job, batch = wide_job(tmp_path, family, weights="fp8"), sequences([200, 3, 256, 77, 131])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_fp8_on_the_gpu_is_within_twice_the_error_of_its_emulation(tmp_path, family, method):
+    job, batch = wide_job(tmp_path, family, method=method, weights="fp8"), sequences([200, 3, 256, 77, 131])
     _, truth = gradients(reference.trainer(replace(job, dtype="fp32", weights="bf16"), Plan()), batch)
     _, emulated = gradients(reference.trainer(replace(job, dtype="fp32"), Plan()), batch)
     assert 0 < error(emulated, truth) < 0.5
@@ -198,7 +291,7 @@ def test_every_plan_is_within_twice_the_error_of_plain_bf16(tmp_path, family, me
         Plan(micro_batch=2, attention="triton"): True,
         Plan(recompute=1, attention="plain"): False,
         Plan(micro_batch=2, recompute=3): True,
-        Plan(micro_batch=3, recompute="all", offload="all"): False,
+        Plan(micro_batch=3, recompute="all", offload="all"): True,
         Plan(eager=True): False,
     }
     build = partial(reference.whole_model, job.model)
@@ -283,6 +376,7 @@ def test_running_out_of_memory_in_a_capture_loses_nothing(tmp_path, monkeypatch,
 @pytest.mark.gpu
 def test_each_replay_of_a_graph_draws_a_new_mask(tmp_path):
     trainer, batch = reference.trainer(wide_job(tmp_path, "qwen3", dropout=0.2), Plan()), sequences([200, 56])
+    trainer.warm_up([batch])
     assert len({trainer.step(batch, 0.0).loss for _ in range(4)}) == 4
     assert trainer._runner.graphs
     assert trainer.evaluate(batch).loss == trainer.evaluate(batch).loss

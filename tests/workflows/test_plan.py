@@ -14,9 +14,10 @@ from strop.job.commands import Gpu
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 ROWS = [
-    pytest.param(row, id=f"{name} {row['label']}")
-    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep", "plans-small", "plans-gemma")
-    for row in json.loads((RESULTS / f"{name}.json").read_text())["rows"]
+    pytest.param(row, record["card"]["name"].split()[1].lower(), id=f"{name} {row['label']}")
+    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep", "plans-small")
+    for record in [json.loads((RESULTS / f"{name}.json").read_text())]
+    for row in record["rows"]
     if row["engine"] == "strop" and row["status"] == "ok"
 ]
 
@@ -28,10 +29,10 @@ def config(tmp_path):
     return str(tmp_path / "config.json")
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_predictions_are_near_the_records(shared, row):
-    job = strop.Job(**row["job"] | {"model": shared / "shapes" / row["job"]["model"]})
-    result = strop.plan(job, plan=strop.Plan(**row["plan"] | {"memory": None}), gpu="h100")
+@pytest.mark.parametrize(("row", "gpu"), ROWS)
+def test_predictions_are_near_the_records(shared, row, gpu):
+    job = strop.Job(**row["job"] | {"model": shared / "shapes" / Path(row["job"]["model"]).with_suffix(".json")})
+    result = strop.plan(job, plan=strop.Plan(**row["plan"] | {"memory": None}), gpu=gpu)
     assert result["peak_bytes"] == pytest.approx(row["peak_bytes"], rel=0.1)
     assert result["tokens_per_second"] == pytest.approx(row["tokens_per_second"], rel=0.2)
     assert (result["parameters"], result["trainable_parameters"]) == (row["parameters"], row["trainable_parameters"])

@@ -26,7 +26,7 @@ class ImagePeer(Peer):
 
     def loss(self, examples: Sequence[Example], learn: bool) -> tuple[Tensor, int]:
         sequences, supervised, device = sequences_of(examples), supervised_tokens(examples), self.hardware.device
-        self.decoding.expect(_images([*sequences, *sequences_of(self.upcoming)]))
+        self.decoding.expect(_images([*sequences, *sequences_of(self.upcoming())]))
         capacity, total = (self.plan.micro_batch or 1) * self.job.seq_len, torch.zeros((), device=device)
         both = zip(batches.by_length(sequences, capacity), batches.padded(sequences, capacity), strict=True)
         with peer_mixers.backends(mixed=True):

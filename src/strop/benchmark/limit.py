@@ -15,7 +15,7 @@ from strop.models.bitlm.architecture import BitArchitecture
 from strop.models.peft.targets import trainable
 from strop.objectives.objective import Scores
 from strop.objectives.registry import objective_of
-from strop.planning.speed import computed_positions, matmul_operations, mixing_operations, tail_share
+from strop.planning.speed import computed_positions, matmul_operations, mixing_operations, suits_fp8_head, tail_share
 from strop.planning.vision import tower_operations, trains_tower
 
 
@@ -25,7 +25,7 @@ def needed_operations(job: Job, model: Architecture, batch: Sequence[Example]) -
     A preference loss adds forward passes: of an adapter's reference, and for KTO's statistic. So does sampling.
     A vision tower counts as in a first epoch.
     """
-    per_token, per_target = matmul_operations(job, model, fp8_gain=2)
+    per_token, per_target = matmul_operations(job, model, fp8_gain=2, fp8_head=suits_fp8_head(job))
     if isinstance(model, BitArchitecture):  # its forward matmuls are in 8 bits, and its attention may skip most keys
         return total_tokens(batch) * per_token * 5 // 6 + supervised_tokens(batch) * per_target
     total = _operations(model, sequences_of(batch), per_token, per_target, 3)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import count, cycle
+from itertools import count, cycle, pairwise
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -36,6 +36,7 @@ _ENOUGH = (10, 5), (5, 10), (2, 60)
 _SURVEYED_STEPS, _SURVEYED_TOKENS = 512, 2**25
 _HELD_OUT_MICRO_BATCHES = 16
 _START_PARTS = "imports", "data", "loading", "compiling", "saving"
+_UNHIDDEN = 0.2  # of a capture's time, which a run loses by padding to larger graphs while it goes on
 _MATTERS = 0.02  # of the whole run's time
 
 
@@ -125,20 +126,21 @@ class _Trial:
         self.seconds: dict[int, float] = {}  # of each timed step, with nothing in it done for the first time
         self.reference: dict[int, float] = {}  # the seconds of their reference, which those leave out
         self.sizes: set[tuple[int, str]] = set()  # of the run's graphs
-        self.capture = 0.0  # the seconds that one takes
+        self.capture = 0.0  # the seconds that one costs
 
     def timed(self, action: Callable[[], Any]) -> float:
         start = perf_counter()
         action()
         return clock(self.trainer.hardware.device) - start
 
-    def step(self, number: int) -> float:
+    def step(self, number: int, following: int | None = None) -> float:
         """At a rate of zero, which takes as long and cannot diverge."""
         if self.trainer.reference:
             self.reference[number] = self.score_reference(self.source.batch(number), held_out=False)
         if self.trainer.model.tower and (self.trainer.job.epochs or 1) <= 1:  # as in the run, it meets no image twice
             self.trainer.model.tower.forget()
         source = self.sampled or self.source
+        self.trainer.upcoming = partial(source.upcoming, following) if following else tuple
         return self.timed(lambda: self.saver.note(asdict(self.trainer.step(source.batch(number), 0.0))))
 
     def score_reference(self, examples: Sequence[Example], held_out: bool) -> float:
@@ -175,18 +177,22 @@ class _Trial:
 
         extras: list[tuple[float, int]] = []  # what a step took more the first time, and how many graphs were new
         met: set[tuple[int, str]] = set()
-        for number in _spread(ranked):
-            seconds = self.step(number)
+        order = list(_spread(ranked))
+        for number, following in pairwise([*order, order[0]]):
+            first = None
             if (new := graphs[number] - met) or not extras:
-                first, seconds = seconds + self.reference.get(number, 0), self.step(number)
-                extras.append((first - seconds - self.reference.get(number, 0), len(new)))
-                met |= new
-            self.seconds[number] = seconds
+                first = self.timed(partial(trainer.capture, [self.source.batch(number)])) + self.step(number, number)
+                first, met = first + self.reference.get(number, 0), met | new
+            self.seconds[number] = self.step(number, following)
+            if first is not None:
+                extras.append((first - self.seconds[number] - self.reference.get(number, 0), len(new)))
             if any(len(self.seconds) >= steps and sum(self.seconds.values()) >= least for steps, least in _ENOUGH):
                 break
         # The median, since the step that first meets cuDNN waits for far more than its graph.
-        self.capture = max(median([extra / new for extra, new in extras[1:]] or [0]), 0)
-        one_off = max(sum(extra for extra, _ in extras), 0) + self.capture * len(self.sizes - met)
+        whole = max(median([extra / new for extra, new in extras[1:]] or [0]), 0)
+        self.capture, later = _UNHIDDEN * whole, sum(new for _, new in extras[1:])
+        one_off = max(sum(extra for extra, _ in extras) - whole * later, 0)
+        one_off += self.capture * (later + len(self.sizes - met))
         seconds_an_operation = sum(self.seconds.values()) / sum(costs[number] for number in self.seconds)
         return tokens / (seconds_an_operation * sum(costs.values())), one_off
 

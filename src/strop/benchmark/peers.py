@@ -5,7 +5,7 @@ Their steps run in a bare loop, which is no slower than their own trainers' loop
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ _MICRO_BATCH_TOKENS = 4096
 
 class Peer:
     with_tower = False
-    upcoming: Sequence[Example] = ()  # as in `Scorer`
+    upcoming: Callable[[], Sequence[Example]] = tuple  # as in `Scorer`
 
     def __init__(self, arm: Arm, checkpoint: Checkpoint) -> None:
         """Load the model and give it strop's starting adapter. Call `import_peer` first."""

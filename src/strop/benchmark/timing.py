@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ def time_arm(arm: Arm, checkpoint: Checkpoint, timing: Timing, take_gpu: Callabl
         for number, examples in enumerate(steps, 1):
             if isinstance(engine, Trainer):
                 forget(engine)
-            engine.upcoming = source.upcoming(number + 1)
+            known = number < len(steps) and not sampled
+            engine.upcoming = steps[number].copy if known else partial(source.upcoming, number + 1)
             batch = sampled.batch(number) if sampled else examples
             sampling.append(time.perf_counter() - marks[-1])
             ended(batch, engine.step(batch, rate))

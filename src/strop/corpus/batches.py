@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -44,7 +44,7 @@ class BatchSource(Protocol):
         """Steps count from 1."""
 
     def upcoming(self, step: int, /) -> list[Example]:
-        """If the data has images, the step's examples, as far as they are known beforehand."""
+        """The very examples that `batch` will give, if they are known beforehand; else any that have its images."""
 
     def held_out_batch(self, indices: range, /) -> list[Example]: ...
 
@@ -55,6 +55,7 @@ class Shuffled:
 
     job: Job
     data: Prepared
+    _upcoming: dict[int, list[Example]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def steps(self) -> int:
@@ -87,10 +88,12 @@ class Shuffled:
         return [(name, each) for name, run in runs for each in slices(run, size)]
 
     def batch(self, step: int) -> list[Example]:
-        return take(self.data.train, self.indices(step))
+        return self._upcoming.pop(step, None) or take(self.data.train, self.indices(step))
 
     def upcoming(self, step: int) -> list[Example]:
-        return self.batch(step) if len(self.data.train.image_tokens) else []
+        batch = self.batch(step)
+        self._upcoming.clear()
+        return self._upcoming.setdefault(step, batch)
 
     def indices(self, step: int) -> list[int]:
         places = step_examples(self.data.mix.size, self.job.batch, self.job.seed, step)
@@ -123,6 +126,9 @@ class Unanswered(Shuffled):
         generator = np.random.default_rng([self.job.seed, step])
         prompts = self.data.train.sequences(self.indices(step))
         return [_with_random_answers(self.job, each, self.data.largest_id + 1, generator) for each in prompts]
+
+    def upcoming(self, step: int) -> list[Example]:
+        return self.batch(step) if len(self.data.train.image_tokens) else []
 
     @cached_property
     def _lengths(self) -> NDArray[np.int64]:

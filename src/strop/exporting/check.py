@@ -95,7 +95,7 @@ def _native_predictions(
         ids = torch.tensor(sequence.ids[:-1], dtype=torch.int64)
         segments = [sequence.predictors] if sequence.images else []
         layout = Layout.of([len(ids)], [0], "plain", storage.device, False, layout_rows(backend.architecture, segments))
-        hidden = network(network.embed(ids, tower(segments) if tower and segments else None), layout, 0, False)
+        hidden = network(network.embed(ids, tower(segments) if tower and segments else None), layout, 0, None)
         yield network.head.logits(hidden[torch.tensor(sequence.loss_mask[1:])]).log_softmax(1).cpu()
 
 

@@ -146,7 +146,7 @@ class Job(_Keywords):
             raise UserError("--epochs and --steps both say how long to train. Give one of them.")
         if self.holdout and self.eval_data != ():
             raise UserError("--holdout and --eval-data both say what to measure loss on. Give one of them.")
-        if self.method == "full" and self.weights != "bf16":
+        if self.method == "full" and self.weights not in ("bf16", "fp8"):
             raise UserError(f"--weights {self.weights} is for frozen weights, and --method full has none. Drop one.")
         if self.optimizer == "muon" and self.method != "full":
             raise UserError("--optimizer muon trains whole matrices. Add --method full, or leave the option out.")
@@ -193,6 +193,11 @@ class Job(_Keywords):
         if self.method != "full":
             return 2e-4
         return 2e-5 if bare_config(self.model) is None else 4e-4
+
+    @property
+    def stored_weights(self) -> Weights:
+        """Full training in FP8 rounds only the matmuls' operands."""
+        return "bf16" if self.method == "full" else self.weights
 
     @property
     def lora_alpha(self) -> float:

@@ -24,6 +24,7 @@ class ResolvedPlan:
     # Below 1, tokens that no loss reads skip the last layers; and about this fraction of a micro-batch goes on.
     supervised: float = 1.0
     image_tokens: int = 0  # of the data's largest image
+    fp8_head: bool = False  # whether the head's backward matmul is in FP8
 
     @property
     def form(self) -> Literal["plain", "triton"]:
@@ -50,12 +51,12 @@ class ResolvedPlan:
         tokens = sum(lengths)
         if not self.graphs or self.kernel(lengths) == "cudnn":
             return tokens
-        return min(tokens + -tokens % (128 if tokens <= 2048 else 256), self.capacity)
+        return min(tokens + -tokens % (64 if tokens <= 2048 else 256), self.capacity)
 
     @property
     def graph_count(self) -> int:
         """How many sizes of graph sequences of mixed lengths can need."""
-        return len({self.padded([tokens]) for tokens in range(1, self.capacity + 1, 128)}) if self.graphs else 0
+        return len({self.padded([tokens]) for tokens in range(1, self.capacity + 1, 64)}) if self.graphs else 0
 
     def pinned(self, memory: str | None) -> Plan:
         pins = {name: getattr(self, name) for name in ("micro_batch", "offload", "attention", "eager")}

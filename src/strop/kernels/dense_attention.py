@@ -39,7 +39,7 @@ def dense_backward(
     for start in rows:
         own = slice(start, start + ROWS)
         own_do, own_out = (_batched(x[own].contiguous().view(-1, *q.shape[1:])) for x in (do, out))
-        logsumexp = (lse[:, own] * math.log(2)).view(state[0])
+        logsumexp = (lse[:, own] * math.log(2)).contiguous().view(state[0])
         parts = _backward(own_do, _batched(q[own]), _batched(k), _batched(v), own_out, logsumexp, state[1], scale)
         for total, part in zip((dq[own], dk, dv), parts, strict=True):
             total += part[0].transpose(0, 1)

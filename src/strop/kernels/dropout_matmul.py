@@ -10,14 +10,7 @@ from torch import Tensor
 
 from strop.kernels.dropout import Dropout, drop, keep_mask, read_rng
 from strop.kernels.jit import Float, Int, Pointer, Rows, Strided, kernel, tl
-from strop.kernels.launch import (
-    cdiv,
-    contiguous_rows,
-    dot_block,
-    hopper,
-    launch,
-    use_triton_dot,
-)
+from strop.kernels.launch import cdiv, contiguous_rows, dot_block, hopper, launch, use_triton_dot
 
 
 def project_down(x: Tensor, a: Tensor, dropout: Dropout | None, out: Tensor | None = None) -> Tensor:
@@ -37,17 +30,17 @@ def project_back(du: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
     return drop(du @ a, dropout)
 
 
-def _tiles(outputs: int, backward: bool) -> tuple[int, int, int, int, int]:
+def _tiles(inputs: int, outputs: int, backward: bool) -> tuple[int, int, int, int, int]:
     """BLOCK_M (tokens), the largest BLOCK_N and BLOCK_K, num_warps and num_stages."""
     if not hopper():
         return 64, 128, 32, 4, 3
     if backward:
-        return 64, 128, 64, 4, 2
+        return (128, 128, 32, 4, 3) if inputs >= 128 else (128, 64, 64, 4, 2)
     return (128, 256, 64, 8, 3) if outputs >= 256 else (64, 128, 64, 4, 4)
 
 
 def _launch(left: Tensor, right: Tensor, dropout: Dropout, out: Tensor, backward: bool) -> Tensor:
-    block_m, block_n, block_k, warps, stages = _tiles(right.shape[1], backward)
+    block_m, block_n, block_k, warps, stages = _tiles(len(right), right.shape[1], backward)
     block_k, block_n = min(dot_block(right.shape[0]), block_k), min(dot_block(right.shape[1]), block_n)
     launch(
         _dropout_matmul, (cdiv(len(left), block_m) * cdiv(right.shape[1], block_n),), left, right, out,
@@ -68,12 +61,14 @@ def _dropout_matmul(
     columns = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     seed, threshold, scale = read_rng(rng, site)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    lefts = left + rows * left_stride + tl.arange(0, BLOCK_K)[None, :]
+    rights = tl.arange(0, BLOCK_K)[:, None] * input_stride + columns * output_stride
     for start in range(0, inputs, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
-        x = tl.load(left + rows * left_stride + inner[None, :], (rows < tokens) & (inner[None, :] < inputs), 0.0)
+        x = tl.load(lefts + start, (rows < tokens) & (inner[None, :] < inputs), 0.0)
         if not BACKWARD:
             x = tl.where(keep_mask(rows, inner[None, :], seed, threshold), x, 0.0)
-        ptrs = right + inner[:, None] * input_stride + columns * output_stride
+        ptrs = right + start * input_stride + rights
         acc = tl.dot(x, tl.load(ptrs, (inner[:, None] < inputs) & (columns < outputs), 0.0), acc)
     acc *= scale
     if BACKWARD:

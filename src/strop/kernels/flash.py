@@ -20,7 +20,7 @@ from torch import Tensor
 
 from strop.kernels.dense_attention import dense_backward, dense_forward, dense_rows
 from strop.kernels.jit import Float, Int, Pointer, Rows, Tile, kernel, tl
-from strop.kernels.launch import cdiv, dot_block, hopper, launch, next_power_of_2
+from strop.kernels.launch import cdiv, dot_block, hopper, launch, next_power_of_2, round_up
 from strop.kernels.layout import NO_WINDOW, Layout
 from strop.kernels.padded import padded_empty
 
@@ -28,7 +28,7 @@ from strop.kernels.padded import padded_empty
 # num_warps, num_stages and any limit on registers, for occupancy.
 # Where the registers cannot hold both dk and dv, a fourth entry gives dv its own launch.
 _HOPPER_TILES: dict[int, tuple[tuple[int, ...], ...]] = {
-    64: ((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 32, 4, 3)),
+    64: ((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3)),
     128: ((64, 64, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
     256: ((128, 64, 8, 2), (128, 32, 8, 3), (128, 32, 8, 3), (128, 64, 8, 2)),
 }
@@ -39,6 +39,7 @@ _SMALL_TILES: dict[int, tuple[tuple[int, ...], ...]] = {
 }
 _MIN_KV_HEADS = 4  # fewer would not fill the GPU, so the backward pass then splits each one's query heads over programs
 _MAX_SPLITS = 8
+_MAX_STEP = 64
 MAX_HEAD_DIM = max(_SMALL_TILES)
 # The first keys that dense_attention.py takes, and the token from which on; the window; and scale / ln 2, for exp2.
 _Scalars = tuple[int | None, int | None, int, float]
@@ -47,7 +48,8 @@ _Scalars = tuple[int | None, int | None, int, float]
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
-    return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), layout, window, scale, sinks)
+    v = v if v[:1].is_contiguous() else v.contiguous()  # its tokens may have any stride
+    return _Flash.apply(q.contiguous(), k.contiguous(), v, layout, window, scale, sinks)
 
 
 class _Flash(torch.autograd.Function):
@@ -56,7 +58,7 @@ class _Flash(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int, scale: float, sinks: Tensor | None
     ) -> Tensor:
         tokens, heads, head_dim = q.shape
-        out, lse = padded_empty(q, heads * head_dim), q.new_empty(heads, tokens, dtype=torch.float32)
+        out, lse = padded_empty(q, heads * head_dim), _statistics(q)
         dense: tuple[Any, Any] = None, None
         if layout.dense is not None and window == NO_WINDOW and head_dim in (64, 128) and sinks is None:
             past, rows = layout.dense, dense_rows(tokens, len(k), layout.dense)
@@ -74,8 +76,8 @@ class _Flash(torch.autograd.Function):
         # The keys of a shared prefix have far more queries than the others, and would keep the GPU waiting.
         uneven = layout.may_branch and heads // kv_heads > 2
         splits = math.gcd(heads // kv_heads, _MAX_SPLITS if uneven else max(_MIN_KV_HEADS // kv_heads, 1))
-        dq, deltas, both = torch.empty_like(q), torch.empty_like(lse), k.new_empty(2, keys, kv_heads, splits, head_dim)
-        _launch(_flash_dq, 1, heads, layout, ctx.scalars, q, k, v, lse, out, out.stride(0), do, deltas, dq)
+        dq, deltas, both = torch.empty_like(q), _statistics(q), k.new_empty(2, keys, kv_heads, splits, head_dim)
+        _launch(_flash_dq, 1, heads, layout, ctx.scalars, q, k, v, lse, out, out.stride(0), do, deltas, dq, _MAX_STEP)
         outputs = [(both[0], None), (None, both[1])] if len(_tiles(head_dim)) == 4 else [(both[0], both[1])]
         for index, pair in enumerate(outputs, 2):
             arguments = q, k, v, lse, do, deltas, *pair, splits, keys
@@ -89,20 +91,26 @@ class _Flash(torch.autograd.Function):
         return dq, dk, dv, None, None, None, d_sinks
 
 
+def _statistics(q: Tensor) -> Tensor:
+    """Empty fp32 [heads, queries], with room after each row: `_flash_dkdv` is a fifth faster on whole aligned tiles."""
+    return q.new_empty(q.shape[1], round_up(len(q), 16) + _MAX_STEP, dtype=torch.float32)[:, : len(q)]
+
+
 def _tiles(head_dim: int) -> tuple[tuple[int, ...], ...]:
     return (_HOPPER_TILES if hopper() else _SMALL_TILES)[max(next_power_of_2(head_dim), 64)]
 
 
 def _launch(
-    function: Any, index: int, heads: int, layout: Layout, scalars: _Scalars, q: Tensor, k: Tensor, *arguments: Any
-) -> None:
+    function: Any, index: int, heads: int, layout: Layout, scalars: _Scalars, q: Tensor, k: Tensor, v: Tensor,
+    lse: Tensor, *arguments: Any,
+) -> None:  # fmt: skip
     (tokens, q_heads, head_dim), table = q.shape, layout.table
     block, step, warps, stages, *registers = _tiles(head_dim)[index]
     by_keys, queries = function is _flash_dkdv, layout.queries
     launch(
-        function, (heads, cdiv(len(k) if by_keys else tokens, block)), q, k, *arguments,
-        queries and (queries.ranks if by_keys else queries.indices), table, table.stride(0), tokens, *scalars,
-        HEADS=q_heads, KV_HEADS=k.shape[1], HEAD_DIM=head_dim, BLOCK_D=dot_block(head_dim), BLOCK=block,
+        function, (heads, cdiv(len(k) if by_keys else tokens, block)), q, k, v, v.stride(0), lse, lse.stride(0),
+        *arguments, queries and (queries.ranks if by_keys else queries.indices), table, table.stride(0), tokens,
+        *scalars, HEADS=q_heads, KV_HEADS=k.shape[1], HEAD_DIM=head_dim, BLOCK_D=dot_block(head_dim), BLOCK=block,
         STEP=step, TWO_WAY=layout.two_way(scalars[2]), num_warps=warps, num_stages=stages,
         maxnreg=next(iter(registers), None),
     )  # fmt: skip
@@ -158,10 +166,10 @@ def _next_path(table: Rows, stride: Int, ancestors: Tile, positions: Tile, floor
 
 @kernel
 def _flash_forward(
-    q_in: Pointer, k_in: Pointer, v_in: Pointer, logsumexp: Pointer, sinks: Pointer, out: Rows, out_stride: Int,
-    indices: Pointer, table: Rows, stride: Int, tokens: Int, dense_keys: Int, dense_from: Int, window: Int,
-    scale: Float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, TWO_WAY: tl.constexpr,
+    q_in: Pointer, k_in: Pointer, v_in: Rows, v_stride: Int, logsumexp: Rows, lse_stride: Int, sinks: Pointer,
+    out: Rows, out_stride: Int, indices: Pointer, table: Rows, stride: Int, tokens: Int, dense_keys: Int,
+    dense_from: Int, window: Int, scale: Float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, TWO_WAY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, begin = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK  # longest rows first
     q = _load(q_in, begin, head, HEADS * HEAD_DIM, tokens, BLOCK, HEAD_DIM, BLOCK_D)
@@ -178,13 +186,13 @@ def _flash_forward(
         begun = (floors > 0) & (rows < tokens)
         pointers, inside = _pointers(out, begin, head, out_stride, tokens, BLOCK, HEAD_DIM, BLOCK_D)
         o = tl.load(pointers, inside & begun[:, None], 0.0).to(tl.float32)
-        row_max, total = tl.load(logsumexp + head * tokens + rows, begun, -1e30), begun.to(tl.float32)
+        row_max, total = tl.load(logsumexp + head * lse_stride + rows, begun, -1e30), begun.to(tl.float32)
     while tl.max(ancestors) >= 0:
         firsts, lasts, ancestors = _next_path(table, stride, ancestors, positions, floors, window)
         max_first, min_last, stop = tl.max(firsts), tl.min(lasts), tl.max(lasts) + 1
         for start in range(tl.min(firsts), stop, STEP):
             k = _load(k_in, start, head // (HEADS // KV_HEADS), KV_HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
-            v = _load(v_in, start, head // (HEADS // KV_HEADS), KV_HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
+            v = _load(v_in, start, head // (HEADS // KV_HEADS), v_stride, stop, STEP, HEAD_DIM, BLOCK_D)
             s = tl.dot(q, tl.trans(k))
             if (start < max_first) | (start + STEP - 1 > min_last):
                 keys = start + tl.arange(0, STEP)[None, :]
@@ -195,36 +203,39 @@ def _flash_forward(
             o = tl.dot(p.to(v.dtype), v, o * rescale[:, None])
             row_max = new_max
     _store(out, o / total[:, None], begin, head, out_stride, tokens, BLOCK, HEAD_DIM, BLOCK_D)
-    tl.store(logsumexp + head * tokens + rows, row_max + tl.log2(total), rows < tokens)
+    tl.store(logsumexp + head * lse_stride + rows, row_max + tl.log2(total), rows < tokens)
 
 
 @kernel
 def _flash_dq(
-    q_in: Pointer, k_in: Pointer, v_in: Pointer, logsumexp: Pointer, out: Rows, out_stride: Int, do_in: Pointer,
-    deltas: Pointer, dq_out: Pointer, indices: Pointer, table: Rows, stride: Int, tokens: Int, dense_keys: Int,
-    dense_from: Int, window: Int, scale: Float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, TWO_WAY: tl.constexpr,
+    q_in: Pointer, k_in: Pointer, v_in: Rows, v_stride: Int, logsumexp: Rows, lse_stride: Int, out: Rows,
+    out_stride: Int, do_in: Pointer, deltas: Rows, dq_out: Pointer, PAST: tl.constexpr, indices: Pointer, table: Rows,
+    stride: Int, tokens: Int, dense_keys: Int, dense_from: Int, window: Int, scale: Float, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    TWO_WAY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, begin = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK
     rows = begin + tl.arange(0, BLOCK)
     q = _load(q_in, begin, head, HEADS * HEAD_DIM, tokens, BLOCK, HEAD_DIM, BLOCK_D)
     do = _load(do_in, begin, head, HEADS * HEAD_DIM, tokens, BLOCK, HEAD_DIM, BLOCK_D)
     o = _load(out, begin, head, out_stride, tokens, BLOCK, HEAD_DIM, BLOCK_D)
-    lse = tl.load(logsumexp + head * tokens + tl.minimum(rows, tokens - 1))
+    lse = tl.load(logsumexp + head * lse_stride + tl.minimum(rows, tokens - 1))
     ancestors = _looked_up(indices, tl.minimum(begin + tl.arange(0, BLOCK), tokens - 1))
     positions = tl.load(table + 2 * stride + ancestors)
     if TWO_WAY:
         ancestors = tl.load(table + 6 * stride + ancestors)
     floors = 0 if dense_keys is None else tl.where(ancestors >= dense_from, dense_keys, 0)
     delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
-    tl.store(deltas + head * tokens + rows, delta, rows < tokens)
+    tl.store(deltas + head * lse_stride + rows, delta, rows < tokens)
+    if begin + BLOCK >= tokens:  # what is read past the last query is multiplied by 0, so it must be finite
+        tl.store(deltas + head * lse_stride + tokens + tl.arange(0, PAST), 0.0)
     dq = tl.zeros([BLOCK, BLOCK_D], tl.float32)
     while tl.max(ancestors) >= 0:
         firsts, lasts, ancestors = _next_path(table, stride, ancestors, positions, floors, window)
         max_first, min_last, stop = tl.max(firsts), tl.min(lasts), tl.max(lasts) + 1
         for start in range(tl.min(firsts), stop, STEP):
             k = _load(k_in, start, head // (HEADS // KV_HEADS), KV_HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
-            v = _load(v_in, start, head // (HEADS // KV_HEADS), KV_HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
+            v = _load(v_in, start, head // (HEADS // KV_HEADS), v_stride, stop, STEP, HEAD_DIM, BLOCK_D)
             s, dp = tl.dot(q, tl.trans(k)), tl.dot(do, tl.trans(v))
             p = tl.exp2(s * scale - lse[:, None])
             if (start < max_first) | (start + STEP - 1 > min_last):
@@ -237,15 +248,15 @@ def _flash_dq(
 
 @kernel
 def _flash_dkdv(
-    q_in: Pointer, k_in: Pointer, v_in: Pointer, logsumexp: Pointer, do_in: Pointer, deltas: Pointer, dk_out: Pointer,
-    dv_out: Pointer, SPLITS: tl.constexpr, key_count: Int, ranks: Pointer, table: Rows, stride: Int, tokens: Int,
-    dense_keys: Int, dense_from: Int, window: Int, scale: Float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, TWO_WAY: tl.constexpr,
+    q_in: Pointer, k_in: Pointer, v_in: Rows, v_stride: Int, logsumexp: Rows, lse_stride: Int, do_in: Pointer,
+    deltas: Rows, dk_out: Pointer, dv_out: Pointer, SPLITS: tl.constexpr, key_count: Int, ranks: Pointer, table: Rows,
+    stride: Int, tokens: Int, dense_keys: Int, dense_from: Int, window: Int, scale: Float, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    TWO_WAY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Queries that are loaded as zeros add nothing, so they need no mask."""
     split, kv_head, begin = tl.program_id(0), tl.program_id(0) // SPLITS, tl.program_id(1) * BLOCK
     k = _load(k_in, begin, kv_head, KV_HEADS * HEAD_DIM, key_count, BLOCK, HEAD_DIM, BLOCK_D)
-    v = _load(v_in, begin, kv_head, KV_HEADS * HEAD_DIM, key_count, BLOCK, HEAD_DIM, BLOCK_D)
+    v = _load(v_in, begin, kv_head, v_stride, key_count, BLOCK, HEAD_DIM, BLOCK_D)
     keys = tl.minimum(begin + tl.arange(0, BLOCK), key_count - 1)
     ends, positions = tl.load(table + stride + keys), tl.load(table + 2 * stride + keys)
     if dense_keys is not None:
@@ -262,18 +273,19 @@ def _flash_dkdv(
         path_end = tl.where(window < 2**30, tl.load(table + 4 * stride + token), max_end)
         out_of_window = token - tl.load(table + 2 * stride + token) + positions + window
         stops = tl.where(keys < path_end, tl.minimum(tl.minimum(ends, path_end), out_of_window), token)
-        firsts, stops = _looked_up(ranks, seen_from), _looked_up(ranks, tl.maximum(stops, token))
-        first, max_first, min_stop, stop = _looked_up(ranks, token), tl.max(firsts), tl.min(stops), tl.max(stops)
+        firsts, stops = _looked_up(ranks, tl.maximum(seen_from, token)), _looked_up(ranks, tl.maximum(stops, token))
+        max_first, min_stop, stop = tl.max(firsts), tl.min(stops), tl.max(stops)
+        first = _looked_up(ranks, token) // 4 * 4
         for iteration in range(tl.cdiv(stop - first, STEP) * group):
             start, head = first + iteration // group * STEP, split * group + iteration % group
             rows = start + tl.arange(0, STEP)
             q = _load(q_in, start, head, HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
             do = _load(do_in, start, head, HEADS * HEAD_DIM, stop, STEP, HEAD_DIM, BLOCK_D)
-            lse = tl.load(logsumexp + head * tokens + rows, rows < stop, 0.0)
-            delta = tl.load(deltas + head * tokens + rows, rows < stop, 0.0)
+            lse = tl.load(logsumexp + head * lse_stride + start + tl.arange(0, STEP))
+            delta = tl.load(deltas + head * lse_stride + start + tl.arange(0, STEP))
             s, dp = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(do))
             p = tl.exp2(s * scale - lse[None, :])
-            if (start < max_first) | (tl.minimum(start + STEP, stop) > min_stop):
+            if (start < max_first) | (start + STEP > min_stop):
                 p = tl.where((rows[None, :] >= firsts[:, None]) & (rows[None, :] < stops[:, None]), p, 0.0)
             if dv_out is not None:
                 dv = tl.dot(p.to(do.dtype), do, dv)

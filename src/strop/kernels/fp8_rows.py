@@ -31,8 +31,8 @@ _fp8_inputs = ContextVar("fp8_inputs", default=True)
 
 @dataclass(frozen=True)
 class Fp8Rows:
-    values: Tensor  # FP8 [tokens, width + PADDING]
-    scales: Tensor  # fp32 [tokens, 1]
+    values: Tensor  # FP8 [rows, width], and for activations PADDING more
+    scales: Tensor  # fp32 [rows, 1]
 
 
 def fp8_inputs_enabled() -> bool:
@@ -67,14 +67,14 @@ def pop_fp8(x: Tensor) -> Fp8Rows | None:
     return x.__dict__.pop("fp8", None)
 
 
-def to_fp8(x: Tensor) -> Fp8Rows:
+def to_fp8(x: Tensor, padding: int = PADDING) -> Fp8Rows:
     if result := pop_fp8(x):
         return result
-    result, width = _empty(x), x.shape[1]
+    result, width = _empty(x, padding), x.shape[1]
     if triton_writes_fp8():
         x, block = contiguous_rows(x), min(next_power_of_2(width), 2 * MAX_FUSED_WIDTH)
         constants = row_constants(width, block)
-        launch(_to_fp8, (len(x),), x, result.values, result.scales, x.stride(0), PADDING=PADDING, **constants)
+        launch(_to_fp8, (len(x),), x, result.values, result.scales, x.stride(0), PADDING=padding, **constants)
         return result
     norm = x.float().norm(dim=1, keepdim=True).clamp(min=_MIN_NORM)
     torch.div((norm.view(torch.int32) & _EXPONENT_BITS).view(torch.float32), 64, out=result.scales)
@@ -96,8 +96,8 @@ def row_constants(width: int, block: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 32)}
 
 
-def _empty(x: Tensor) -> Fp8Rows:
-    return Fp8Rows(x.new_empty(len(x), x.shape[1] + PADDING, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32))
+def _empty(x: Tensor, padding: int = PADDING) -> Fp8Rows:
+    return Fp8Rows(x.new_empty(len(x), x.shape[1] + padding, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32))
 
 
 @kernel

@@ -1,10 +1,9 @@
-"""Frozen weights in FP8 (e4m3), and their matmuls with FP8 activations (see fp8_rows.py).
+"""Frozen weights in FP8 (e4m3), as operands of fp8_matmul.py.
 
     stored = fp8(W / scale)          scale = the power of two just under max(2 rms(W), absmax(W) / 224)
 
 The scale is per tensor, because the backward matmul sums over W's rows. It leaves headroom for a folded adapter (see
-linear.py) of up to 450 times W's rms; a value beyond that becomes NaN, and so stops the run. FP8 tensor cores need the
-reduction dimension contiguous, so the backward matmul reads a temporary transposed copy.
+linear.py) of up to 450 times W's rms; a value beyond that becomes NaN, and so stops the run.
 """
 
 from __future__ import annotations
@@ -18,11 +17,10 @@ import torch
 from torch import Tensor
 
 from strop.kernels.adapter import Adapter, b_lookup
+from strop.kernels.fp8_matmul import transpose
 from strop.kernels.fp8_rows import FP8, FP8_MAX, Fp8Rows, triton_writes_fp8
 from strop.kernels.jit import Float, Int, Pointer, Rows, Tile, kernel, tl
-from strop.kernels.launch import cdiv, launch, use_triton
-
-_TILE = 128
+from strop.kernels.launch import cdiv, launch
 
 
 @dataclass(frozen=True)
@@ -60,10 +58,10 @@ class Fp8Weight:
         return self.stored[:, : self.inputs].to(self.dtype).mul_(self.scale)
 
 
-def forward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Tensor:
+def forward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Fp8Rows:
     """[W  sB]; without an adapter, W."""
     if adapter is None:
-        return weight.stored[:, : weight.inputs]
+        return _operand(weight.stored[:, : weight.inputs], weight)
     margin, rank = weight.stored[:, weight.inputs :], adapter.b.shape[1]
     if triton_writes_fp8():
         lookup = b_lookup(adapter.spans, weight.outputs, margin.device)
@@ -74,20 +72,14 @@ def forward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Tensor:
     else:
         for outputs, ranks, rows in adapter.parts():
             margin[outputs, ranks] = _overflow_to_nan(adapter.b[rows] * (adapter.scale / weight.scale))
-    return weight.stored
+    return _operand(weight.stored, weight)
 
 
-def backward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Tensor:
+def backward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Fp8Rows:
     """[W^T  A^T]; without an adapter, W^T."""
     outputs, inputs = weight.outputs, weight.inputs
     padding = weight.padding if adapter else 0
-    matrix = weight.stored.new_empty(inputs, outputs + padding)
-    if use_triton():
-        grid, strides = (cdiv(inputs, _TILE), cdiv(outputs, _TILE)), (weight.stored.stride(0), matrix.stride(0))
-        raw = (x.view(torch.uint8) for x in (weight.stored, matrix))
-        launch(_transpose, grid, *raw, outputs, inputs, *strides, TILE=_TILE, num_warps=8)
-    else:
-        matrix[:, :outputs] = weight.stored[:, :inputs].T
+    matrix = transpose(weight.stored[:, :inputs], weight.stored.new_empty(inputs, outputs + padding))
     if adapter and triton_writes_fp8():
         launch(
             _write_a, (cdiv(inputs, 32),), matrix[:, outputs:], adapter.a, inputs, len(adapter.a), matrix.stride(0),
@@ -96,36 +88,16 @@ def backward_matrix(weight: Fp8Weight, adapter: Adapter | None) -> Tensor:
     elif adapter:
         a = torch.nn.functional.pad(adapter.a.T, (0, padding - len(adapter.a)))
         matrix[:, outputs:] = _overflow_to_nan(a / weight.scale)
-    return matrix
+    return _operand(matrix, weight)
 
 
-def matmul(x: Fp8Rows, matrix: Tensor, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor:
-    """x matrix^T, over as many of x's columns as `matrix` has."""
-    values = x.values[:, : matrix.shape[1]]
-    if has_fp8_matmul(matrix.device, weight.dtype) and matrix.shape[0] % 16 == 0 and matrix.shape[1] % 16 == 0:
-        if not _scaled_mm_reads_strides(matrix.device):
-            values, matrix = values.contiguous(), matrix.contiguous()
-        scales = _column_scales(weight.scale, len(matrix), matrix.device)
-        return torch._scaled_mm(values, matrix.T, x.scales, scales, bias, out_dtype=weight.dtype, use_fast_accum=True)
-    # Emulated. FP8 values are exact in any dtype, but their sums can overflow fp16, so the weight is scaled first.
-    y = torch.nn.functional.linear(values.to(weight.dtype), matrix.to(weight.dtype).mul_(weight.scale)).mul_(x.scales)
-    return y if bias is None else y.add_(bias)
+def _operand(matrix: Tensor, weight: Fp8Weight) -> Fp8Rows:
+    return Fp8Rows(matrix, _equal_scales(weight.scale, len(matrix), matrix.device))
 
 
 @cache
-def has_fp8_matmul(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9) and dtype == torch.bfloat16
-
-
-@cache
-def _scaled_mm_reads_strides(device: torch.device) -> bool:
-    """PyTorch's kernel for Ada silently assumes contiguous matrices. Only Hopper's is known to respect strides."""
-    return torch.cuda.get_device_capability(device) == (9, 0)
-
-
-@cache
-def _column_scales(scale: float, count: int, device: torch.device) -> Tensor:
-    return torch.full((1, count), scale, device=device)
+def _equal_scales(scale: float, count: int, device: torch.device) -> Tensor:
+    return torch.full((count, 1), scale, device=device)
 
 
 def _overflow_to_nan(x: Tensor) -> Tensor:
@@ -156,14 +128,3 @@ def _write_a(
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDING)[None, :]
     values = tl.load(a + columns * inputs + rows, (columns < ranks) & (rows < inputs), 0.0)
     _store_or_nan(margin + rows.to(tl.int64) * stride + columns, values * factor, rows < inputs)
-
-
-@kernel
-def _transpose(
-    source: Rows, target: Rows, height: Int, width: Int, source_stride: Int, target_stride: Int, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
-    mask = (rows < height) & (columns < width)
-    tile = tl.load(source + rows.to(tl.int64) * source_stride + columns, mask)
-    tl.store(target + columns.to(tl.int64) * target_stride + rows, tile, mask)

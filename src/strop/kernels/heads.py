@@ -7,6 +7,7 @@ The backward pass rotates the other way, then goes through the norm as in norm.p
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ _TILES_IF_TRAINED = 8  # per program, when it also accumulates the gradient of a
 
 @dataclass(frozen=True)
 class Heads:
-    """One kind of head, such as the queries. Together the kinds cover the fused projection; two may overlap."""
+    """One kind of head, such as the queries. Together they cover the fused projection; the last may repeat one."""
 
     first: int  # the index of its first head in the fused projection
     count: int
@@ -56,51 +57,74 @@ class _SplitHeads(torch.autograd.Function):
     def forward(
         ctx: Any, fused: Tensor, kinds: tuple[Heads, ...], dim: int, rotation: Tensor, eps: float, *_: Tensor | None
     ) -> tuple[Tensor, ...]:
-        results = tuple(fused.new_empty(len(fused), kind.count, dim) for kind in kinds)
-        for kind, heads in zip(kinds, results, strict=True):
-            _launch(fused, None, heads, kind, rotation, eps)
-        # Only a norm needs its input again.
-        ctx.save_for_backward(fused if any(kind.norm is not None for kind in kinds) else None, rotation)
+        saves = any(kind.norm is not None for kind in kinds)  # only a norm needs its input again
+        results, made = [], []
+        for kind in kinds:
+            if saves and kind.norm is None and not kind.rotary and kind.step == 1:
+                results.append(fused.unflatten(1, (-1, dim))[:, kind.first : kind.first + kind.count].data)
+            else:
+                results.append(fused.new_empty(len(fused), kind.count, dim))
+                made.append((kind, results[-1], False))
+        _launch(fused, None, made, rotation, eps)
+        ctx.save_for_backward(fused if saves else None, rotation)
         ctx.kinds, ctx.width, ctx.eps = kinds, fused.shape[1], eps
-        return results
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        fused, rotation = ctx.saved_tensors
-        out, written, d_norms = padded_empty(gradients[0], ctx.width), set(), []
-        for kind, heads, train_norm in zip(ctx.kinds, gradients, ctx.needs_input_grad[5:], strict=True):
-            source = None if kind.norm is None else fused
-            add = kind.first in written
-            d_norms.append(_launch(source, out, heads.contiguous(), kind, rotation, ctx.eps, add, train_norm))
-            written.add(kind.first)
+        (fused, rotation), out = ctx.saved_tensors, padded_empty(gradients[0], ctx.width)
+        parts = list(zip(ctx.kinds, (x.contiguous() for x in gradients), ctx.needs_input_grad[5:], strict=True))
+        apart = len({kind.first for kind in ctx.kinds})
+        d_norms = _launch(fused, out, parts[:apart], rotation, ctx.eps)
+        if parts[apart:]:
+            d_norms += _launch(fused, out, parts[apart:], rotation, ctx.eps, add=True)
         return out, None, None, None, None, *d_norms
 
 
 def _launch(
-    fused: Tensor | None, gradient: Tensor | None, heads: Tensor, kind: Heads, rotation: Tensor, eps: float,
-    add: bool = False, train_norm: bool = False,
-) -> Tensor | None:  # fmt: skip
-    """Returns the gradient of the norm's weight if `train_norm`. With `add`, it adds to `gradient`."""
-    tokens, count, head_dim = heads.shape
-    half = next_power_of_2(head_dim // 2)
-    rows = max(1024 // half, 1)
-    tiles = _TILES_IF_TRAINED if train_norm else 1
-    programs = cdiv(tokens * count, rows * tiles)
-    partials = partial_sums(heads, programs, head_dim, train_norm)
+    fused: Tensor | None, gradient: Tensor | None, parts: Sequence[tuple[Heads, Tensor, bool]], rotation: Tensor,
+    eps: float, add: bool = False,
+) -> list[Tensor | None]:  # fmt: skip
+    """Each part is a kind, its heads, and whether to return its norm's gradient. With `add`, it adds to `gradient`."""
+    (kinds, heads, trained), (tokens, _, head_dim) = zip(*parts, strict=True), parts[0][1].shape
+    half, tiles = next_power_of_2(head_dim // 2), _TILES_IF_TRAINED if any(trained) else 1
+    rows, total = max(1024 // half, 1), sum(kind.count for kind in kinds)
+    blocks = cdiv(tokens, rows * tiles)
+    partials = tuple(partial_sums(x, blocks * kind.count, head_dim, wanted) for kind, x, wanted in parts)
     launch(
-        _split_heads, (programs,), fused, gradient, heads, kind.norm, partials, rotation if kind.rotary else None,
-        tokens, kind.first * head_dim, *(0 if x is None else x.stride(0) for x in (fused, gradient)), eps, COUNT=count,
-        STEP=kind.step, HEAD_DIM=head_dim, PAIRS=rotation.shape[1] // 2, ADD=add, TILES=tiles, ROWS=rows, HALF=half,
+        _split_heads, (blocks * total,), fused, gradient, heads, tuple(kind.norm for kind in kinds), partials, rotation,
+        tokens, *(0 if x is None else x.stride(0) for x in (fused, gradient)), eps,
+        KINDS=tuple(x for kind in kinds for x in (kind.first, kind.count, kind.step, kind.rotary)), TOTAL=total,
+        HEAD_DIM=head_dim, PAIRS=rotation.shape[1] // 2, ADD=add, TILES=tiles, ROWS=rows, HALF=half,
     )  # fmt: skip
-    return summed(partials)
+    return list(map(summed, partials))
 
 
 @kernel
 def _split_heads(
-    fused: Rows, gradient: Rows, heads: Pointer, norm: Pointer, d_norm: Pointer, rotation: Pointer, tokens: Int,
-    first: Int, fused_stride: Int, gradient_stride: Int, eps: Float, COUNT: tl.constexpr, STEP: tl.constexpr,
+    fused: Rows, gradient: Rows, heads: Pointer, norms: Pointer, d_norms: Pointer, rotation: Pointer, tokens: Int,
+    fused_stride: Int, gradient_stride: Int, eps: Float, KINDS: tl.constexpr, TOTAL: tl.constexpr,
     HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, ADD: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr,
     HALF: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block of tokens has as many programs as heads. `heads`, `norms` and `d_norms` have an entry for each kind."""
+    block, slot = tl.program_id(0) // TOTAL, tl.program_id(0) % TOTAL
+    for i in tl.static_range(len(heads)):
+        if (slot >= 0) & (slot < KINDS[4 * i + 1]):
+            _split_kind(
+                block * KINDS[4 * i + 1] + slot, fused, gradient, heads[i], norms[i], d_norms[i], rotation, tokens,
+                fused_stride, gradient_stride, eps, KINDS[4 * i], KINDS[4 * i + 1], KINDS[4 * i + 2], KINDS[4 * i + 3],
+                HEAD_DIM, PAIRS, ADD, TILES, ROWS, HALF,
+            )  # fmt: skip
+        slot -= KINDS[4 * i + 1]
+
+
+@kernel
+def _split_kind(
+    program: Int, fused: Rows, gradient: Rows, heads: Pointer, norm: Pointer, d_norm: Pointer, rotation: Pointer,
+    tokens: Int, fused_stride: Int, gradient_stride: Int, eps: Float, FIRST: tl.constexpr, COUNT: tl.constexpr,
+    STEP: tl.constexpr, ROTARY: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, ADD: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward, from `fused` to `heads`. Backward (`gradient` is given), from the gradient in `heads` to `gradient`."""
     # A head as pairs of dimensions: the rotary ones, then the rest, which get cos = 1 and sin = 0.
@@ -109,16 +133,16 @@ def _split_heads(
     i2 = tl.where(pair < PAIRS, pair + PAIRS, pair + HEAD_DIM // 2)
     dw1, dw2 = tl.zeros([ROWS, HALF], tl.float32), tl.zeros([ROWS, HALF], tl.float32)
     for tile in range(TILES):
-        index = (tl.program_id(0) * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        index = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         row, head = (index // COUNT).to(tl.int64), heads + index.to(tl.int64) * HEAD_DIM
-        column, mask = first + index % COUNT * (STEP * HEAD_DIM), (row < tokens) & (pair < HEAD_DIM // 2)
+        column, mask = (FIRST + index % COUNT * STEP) * HEAD_DIM, (row < tokens) & (pair < HEAD_DIM // 2)
 
-        if fused is not None:
+        if gradient is None or norm is not None:
             x1 = tl.load(fused + row * fused_stride + column + i1, mask, 0.0).to(tl.float32)
             x2 = tl.load(fused + row * fused_stride + column + i2, mask, 0.0).to(tl.float32)
         if gradient is not None:
             g1, g2 = tl.load(head + i1, mask, 0.0).to(tl.float32), tl.load(head + i2, mask, 0.0).to(tl.float32)
-        if rotation is not None:
+        if ROTARY:
             cos = tl.load(rotation + row * (2 * PAIRS) + pair, mask & (pair < PAIRS), 1.0)
             sin = tl.load(rotation + row * (2 * PAIRS) + PAIRS + pair, mask & (pair < PAIRS), 0.0)
         if norm is not None:
@@ -130,12 +154,12 @@ def _split_heads(
         if gradient is None:
             if norm is not None:
                 x1, x2 = x1 * w1, x2 * w2
-            if rotation is not None:
+            if ROTARY:
                 x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
             tl.store(head + i1, x1, mask)
             tl.store(head + i2, x2, mask)
         else:
-            if rotation is not None:
+            if ROTARY:
                 g1, g2 = g1 * cos + g2 * sin, g2 * cos - g1 * sin
             if d_norm is not None:
                 dw1, dw2 = dw1 + g1 * x1, dw2 + g2 * x2
@@ -149,6 +173,6 @@ def _split_heads(
             tl.store(out + i1, g1, mask)
             tl.store(out + i2, g2, mask)
     if d_norm is not None:
-        partial = d_norm + tl.program_id(0).to(tl.int64) * HEAD_DIM
+        partial = d_norm + program.to(tl.int64) * HEAD_DIM
         tl.store(partial + i1, tl.sum(dw1, 0, keep_dims=True), pair < HEAD_DIM // 2)
         tl.store(partial + i2, tl.sum(dw2, 0, keep_dims=True), pair < HEAD_DIM // 2)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from strop.kernels.jit import triton
+from strop.kernels.piecewise import before_launch
 
 _form: ContextVar[str] = ContextVar("form", default="plain")
 _pdl: ContextVar[bool] = ContextVar("pdl", default=False)
@@ -114,6 +115,7 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: A
                 raise ValueError(f"{function.fn.__name__} cannot read {name} with strides {x.stride()}")
     if _pdl.get() and "PDL" in function.arg_names:
         constants |= {"PDL": True, "launch_pdl": True}
+    before_launch()
     return function.run(*arguments, grid=grid, warmup=_form.get() == "compile", **constants)
 
 
@@ -124,7 +126,11 @@ def contiguous_rows(x: torch.Tensor) -> torch.Tensor:
 
 def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """In host memory that `device` can copy from while the host goes on."""
-    return torch.from_numpy(array).pin_memory() if device.type == "cuda" else torch.from_numpy(array)
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    staged = torch.empty_like(torch.from_numpy(array), pin_memory=True)
+    staged.numpy()[...] = array  # PyTorch's own copy would first wake its threads
+    return staged
 
 
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -17,22 +17,25 @@ computed in FP8, but dA and dB still come from 16-bit x and dy.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from strop.kernels import fp8_weights
-from strop.kernels.adapter import Adapter, accumulate, write_margin
+from strop.kernels import fp8_matmul, fp8_weights
+from strop.kernels.adapter import Adapter, add_a_gradient, add_b_gradient, add_b_term, write_margin
 from strop.kernels.dropout import Dropout, drop
 from strop.kernels.dropout_matmul import project_back, project_down
 from strop.kernels.fp8_rows import fp8_inputs_enabled, pop_fp8, to_fp8, write_padding
 from strop.kernels.fp8_weights import Fp8Weight
 from strop.kernels.frozen import Dense, Frozen
+from strop.kernels.gate import take_deferred
 from strop.kernels.launch import cdiv, contiguous_rows, use_triton, use_triton_dot
 from strop.kernels.padded import PADDING, take_padded
+
+# Up to so many rows, one matmul with W and A together gives u too, since one of its own would be mostly latency.
+_MAX_JOINT_ROWS = 256
 
 
 def margin_for(ranks: int) -> int:
@@ -53,7 +56,10 @@ def linear(x: Tensor, weight: Frozen, bias: Tensor | None, adapter: Adapter | No
 
 def linear_with_margin(x: Tensor, weight: Dense, bias: Tensor | None) -> Tensor:
     """Without gradients or dropout, for a weight whose margin already holds its adapter."""
-    return _folded_forward(contiguous_rows(x), weight.stored, weight.margin, bias, None)[0]
+    x, margin = contiguous_rows(x), weight.margin
+    if len(x) > _MAX_JOINT_ROWS:
+        return _folded_forward(x, weight.stored, margin, bias, None)[0]
+    return add_b_term(x @ weight.stored[:, :-margin].T, weight.stored[:-margin, -margin:], bias)
 
 
 def base_weight(weight: Frozen) -> Tensor:
@@ -68,7 +74,7 @@ class _Unfolded(torch.autograd.Function):
     ) -> Tensor:
         ctx.weight, ctx.adapter = weight, adapter
         if adapter:
-            ctx.save_for_backward(x, u := project_down(x, adapter.a, adapter.dropout))
+            _save(ctx, x, u := project_down(x, adapter.a, adapter.dropout))
         if not need_output:
             return x.new_empty(len(x), weight.outputs)
         if not adapter:
@@ -78,12 +84,19 @@ class _Unfolded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        adapter, dx = ctx.adapter, None
+        adapter = ctx.adapter
         if adapter:
-            du = _lora_backward(adapter, dy, *ctx.saved_tensors)
-            if ctx.needs_input_grad[0]:
-                dx = project_back(du, adapter.a, adapter.dropout).addmm_(dy, base_weight(ctx.weight))
-        elif ctx.needs_input_grad[0]:
+            x, u = ctx.saved_tensors
+            du = _b_backward(adapter, dy, u)
+            if ctx.deferred is None:
+                _a_backward(adapter, x, du)
+            else:
+                ctx.deferred.append((adapter, du))
+        if not ctx.needs_input_grad[0]:
+            dx = None
+        elif adapter and not (adapter.dropout and ctx.deferred):
+            dx = project_back(du, adapter.a, adapter.dropout).addmm_(dy, base_weight(ctx.weight))
+        else:
             dx = dy @ base_weight(ctx.weight)
         return dx, None, None, None, None, None
 
@@ -103,7 +116,7 @@ class _Fp8(torch.autograd.Function):
         folded = adapter if weight.padding else None
         if folded:
             write_padding(rows, u)
-        y = fp8_weights.matmul(rows, fp8_weights.forward_matrix(weight, folded), weight, bias)
+        y = fp8_matmul.matmul(rows, fp8_weights.forward_matrix(weight, folded), weight.dtype, bias)
         if adapter and not folded:
             y += _lora_up(u, adapter, weight.outputs)
         return y
@@ -114,17 +127,15 @@ class _Fp8(torch.autograd.Function):
         if adapter:
             x, u = ctx.saved_tensors
             if weight.padding and use_triton():
-                b = _scaled_b(adapter, x.dtype)
-                scaled_bs = (b[rows] for *_, rows in adapter.parts())
-                du = _fused_backward(adapter, dy, x, u, scaled_bs, torch.empty_like(u))
+                add_a_gradient(adapter, x, du := add_b_gradient(adapter, dy, u).to(u.dtype))
             else:
-                du = _lora_backward(adapter, dy, x, u)
+                _a_backward(adapter, x, du := _b_backward(adapter, dy, u))
         if ctx.needs_input_grad[0]:
             rows = to_fp8(dy)
             folded = adapter if weight.padding and not adapter.dropout else None
             if folded:
                 write_padding(rows, du)
-            dx = fp8_weights.matmul(rows, fp8_weights.backward_matrix(weight, folded), weight)
+            dx = fp8_matmul.matmul(rows, fp8_weights.backward_matrix(weight, folded), weight.dtype)
             if adapter and not folded:
                 dx += project_back(du, adapter.a, adapter.dropout)
         return dx, None, None, None, None, None
@@ -143,26 +154,28 @@ def _scaled_b(adapter: Adapter, dtype: torch.dtype) -> Tensor:
     return torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=dtype))
 
 
-def _lora_backward(adapter: Any, dy: Tensor, x: Tensor, u: Tensor) -> Tensor:
-    """Accumulate dA and dB, and return du."""
-    b, du = _scaled_b(adapter, x.dtype), torch.empty_like(u)
+def _save(ctx: Any, x: Tensor, u: Tensor) -> None:
+    ctx.deferred = take_deferred(x, ctx.adapter)
+    if ctx.deferred is None:
+        ctx.save_for_backward(x, u)
+    else:  # u may lie in x's buffer, and would keep all of that
+        ctx.save_for_backward(None, u.clone(memory_format=torch.contiguous_format))
+
+
+def _b_backward(adapter: Any, dy: Tensor, u: Tensor) -> Tensor:
+    """Accumulate dB, and return du."""
+    b, du = _scaled_b(adapter, u.dtype), torch.empty_like(u)
     for outputs, ranks, rows in adapter.parts():
         torch.mm(dy[:, outputs], b[rows], out=du[:, ranks])
         adapter.b.grad[rows].add_(dy[:, outputs].T @ u[:, ranks], alpha=adapter.scale)
+    return du
+
+
+def _a_backward(adapter: Any, x: Tensor, du: Tensor) -> None:
     if adapter.dropout and use_triton_dot():
-        accumulate(adapter.a.grad.T, x, du, dropout=adapter.dropout)
+        add_a_gradient(adapter, x, du)
     else:
         adapter.a.grad.add_(du.T @ drop(x, adapter.dropout))
-    return du
-
-
-def _fused_backward(adapter: Any, dy: Tensor, x: Tensor, u: Tensor, scaled_bs: Iterable[Tensor], du: Tensor) -> Tensor:
-    """`_lora_backward` with one read of dy, writing into `du`. `scaled_bs` has each projection's sB."""
-    sums = torch.zeros_like(u, dtype=torch.float32)
-    for (outputs, ranks, rows), b in zip(adapter.parts(), scaled_bs, strict=True):
-        accumulate(adapter.b.grad[rows], dy[:, outputs], u[:, ranks], adapter.scale, (b, sums[:, ranks]))
-    accumulate(adapter.a.grad.T, x, du.copy_(sums)[:, : len(adapter.a)], dropout=adapter.dropout)
-    return du
 
 
 class _Folded(torch.autograd.Function):
@@ -172,7 +185,7 @@ class _Folded(torch.autograd.Function):
         write_margin(adapter, augmented, margin)
         y, u = _folded_forward(x, augmented, margin, bias, adapter.dropout)
         ctx.weight, ctx.adapter = weight, adapter
-        ctx.save_for_backward(x, u)
+        _save(ctx, x, u)
         return y
 
     @staticmethod
@@ -182,10 +195,15 @@ class _Folded(torch.autograd.Function):
         if not ctx.weight.keeps_adapter:
             write_margin(adapter, augmented, margin)
         padded, du = _with_padding(dy, margin)
-        scaled_bs = (augmented[outputs, -margin:][:, ranks] for outputs, ranks, _ in adapter.parts())
-        _fused_backward(adapter, dy, x, u, scaled_bs, du)
+        du.copy_(add_b_gradient(adapter, dy, u))
+        if ctx.deferred is None:
+            add_a_gradient(adapter, x, du)
+        else:
+            ctx.deferred.append((adapter, du))
         if not ctx.needs_input_grad[0]:
             dx = None
+        elif adapter.dropout and ctx.deferred:
+            dx = dy @ augmented[:-margin, :-margin]
         elif adapter.dropout:  # the mask applies only to the adapter's term, so that cannot be folded
             ranks, a, w = len(adapter.a), augmented[-margin:, :-margin], augmented[:-margin, :-margin]
             dx = project_back(du[:, :ranks], a[:ranks], adapter.dropout).addmm_(dy, w)

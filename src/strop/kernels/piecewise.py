@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strop.kernels.copies import wait_for_copies
+from strop.runtime.coroutine import Coroutine
+
+_MIN_LAUNCHES = 16  # between two pauses of a capture, since each segment costs a launch at every replay
 _capturing: ContextVar["PiecewiseGraph | None"] = ContextVar("capturing", default=None)
 
 
@@ -21,48 +25,70 @@ def call_eagerly(function: Callable[..., None], layout: Any, *tensors: Tensor) -
         function(layout, *tensors)
 
 
-class PiecewiseGraph:
-    """CUDA graphs that share one memory pool, with an eager call between each and the next."""
+def before_launch() -> None:
+    if graph := _capturing.get():
+        graph.pause_if_due()
 
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._eager_calls: list[tuple[Callable[..., None], list[Tensor]]] = []
+
+class PiecewiseGraph:
+    """CUDA graphs that share one memory pool, with any eager call between each and the next.
+
+    A `coroutine` that captures it ends a segment to pause, so that no capture is open while its owner runs.
+    """
+
+    def __init__(self, pool: Any, coroutine: Coroutine | None = None) -> None:
+        self._pool, self._coroutine = pool, coroutine
+        self._steps: list[Callable[[Any], None]] = []
         self._open: torch.cuda.CUDAGraph | None = None
+        self._launches, self._collects = 0, False
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
         # torch.cuda.graph would also collect garbage and empty the allocator's cache, each time.
-        with ExitStack() as afterwards:
-            if gc.isenabled():  # the collector could destroy an old graph, which CUDA does not allow during a capture
-                gc.disable()
-                afterwards.callback(gc.enable)
-            afterwards.callback(self._end)
-            afterwards.callback(_capturing.reset, _capturing.set(self))
+        token = _capturing.set(self)
+        try:
             self._begin()
             yield
+        finally:
+            _capturing.reset(token)
+            graph = self._end()
+        graph.instantiate()
 
     def add_eager_call(self, function: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
-        self._end()
-        self._eager_calls.append((function, list(map(_weak_alias, tensors))))
+        self._end().instantiate()
+        aliases = list(map(_weak_alias, tensors))
+        self._steps.append(lambda layout: function(layout, *aliases))
         self._begin()
 
+    def pause_if_due(self) -> None:
+        self._launches += 1
+        if self._coroutine and self._coroutine.must_pause and self._launches > _MIN_LAUNCHES:
+            graph, self._launches = self._end(), 0
+            self._coroutine.pause()
+            graph.instantiate()  # which takes a while, so the owner does not wait for it
+            self._begin()
+
     def replay(self, layout: Any) -> None:
-        self._graphs[0].replay()
-        for (function, tensors), graph in zip(self._eager_calls, self._graphs[1:], strict=True):
-            function(layout, *tensors)
-            graph.replay()
+        for step in self._steps:
+            step(layout)
 
     def _begin(self) -> None:
-        graph = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        self._open = graph
+        self._open, self._collects = graph, gc.isenabled()
+        gc.disable()  # the collector could destroy an old graph, which CUDA does not allow during a capture
 
-    def _end(self) -> None:
-        if graph := self._open:
-            self._open = None
-            graph.capture_end()
-            self._graphs.append(graph)
+    def _end(self) -> Any:
+        graph, self._open = self._open, None
+        if graph:
+            try:
+                wait_for_copies()
+                graph.capture_end()
+            finally:
+                if self._collects:
+                    gc.enable()
+            self._steps.append(lambda _: graph.replay())
+        return graph
 
 
 def _weak_alias(x: Tensor) -> Tensor:

@@ -3,12 +3,16 @@
     y = x W^T + bias          dx = dy W          dW += dy^T x
 
 The weights are in the arithmetic's type. Their gradients are added in place to fp32 sums, inside the matmul.
+With FP8, y and dx come from operands that are rounded for each matmul, and dW still from 16-bit x and dy.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from strop.kernels import fp8_matmul
+from strop.kernels.fp8_rows import fp8_inputs_enabled, to_fp8
 
 
 class TrainableMatrix(NamedTuple):
@@ -34,24 +38,35 @@ def summed(parts: Tensor | None) -> Tensor | None:
     return None if parts is None else parts.sum(0)
 
 
-def trainable_linear(weight: TrainableMatrix, bias: Tensor | None, x: Tensor, need_output: bool = True) -> Tensor:
+def trainable_linear(
+    weight: TrainableMatrix, bias: Tensor | None, x: Tensor, need_output: bool = True, fp8: bool = False
+) -> Tensor:
     """Recomputation does not `need_output` of a layer's last matmul, only what its backward pass saves."""
-    return _Linear.apply(x, bias, weight, need_output)
+    return _Linear.apply(x, bias, weight, need_output, fp8 and fp8_inputs_enabled())
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: TrainableMatrix, need_output: bool) -> Tensor:
-        ctx.weight = weight
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, weight: TrainableMatrix, need_output: bool, fp8: bool
+    ) -> Tensor:
+        rounded = (to_fp8(x), to_fp8(weight.values, padding=0)) if fp8 else None
+        ctx.weight, ctx.scales = weight, rounded and rounded[1].scales
         ctx.save_for_backward(x)
         if not need_output:
             return x.new_empty(len(x), len(weight.values))
+        if rounded:
+            return fp8_matmul.matmul(*rounded, x.dtype, bias)
         return torch.nn.functional.linear(x, weight.values, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         add_matmul(ctx.weight.gradient, dy.T, *ctx.saved_tensors)
-        return dy @ ctx.weight.values, dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None, None, None
+        if ctx.scales is None:
+            dx = dy @ ctx.weight.values
+        else:
+            dx = fp8_matmul.matmul(to_fp8(dy), fp8_matmul.transposed(ctx.weight.values, ctx.scales), dy.dtype)
+        return dx, dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None, None, None, None
 
 
 def look_up(table: Tensor, ids: Tensor, padding: int | None) -> Tensor:

@@ -19,11 +19,12 @@ from strop.models.language import LanguageModel
 from strop.models.parameters import Parameters
 from strop.models.peft.lora import Adapters, saved_adapter
 from strop.models.peft.reading import SavedAdapter, read_adapter
+from strop.models.recompute import Offload
 from strop.models.storage import Storage
 from strop.models.tower import AttachedTower, Tower
 from strop.models.vision import in_vision
 
-Feature = Literal["lora", "shard", "share", "offload", "chat", "transformers", "prompts"]
+Feature = Literal["lora", "shard", "share", "offload", "chat", "transformers", "prompts", "full fp8"]
 
 
 class Network(Protocol):
@@ -38,7 +39,7 @@ class Network(Protocol):
     def embed(self, ids: Tensor, images: Any = None, /) -> list[Tensor]:
         """The inputs of `__call__`, from ids and the tower's output. No CUDA graph holds this: it may read the host."""
 
-    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool, /) -> Tensor:
+    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: Offload, /) -> Tensor:
         """What the head reads. The first `recomputed` layers keep only their inputs; with `offload`, on the host."""
 
     def language_model(self) -> LanguageModel:

@@ -75,4 +75,6 @@ def suited(job: Job, backend: Backend, asked: Collection[str] = ()) -> Job:
         )
     elif base.config.get("quantization_config"):
         raise UserError(f"{base.name} is quantised, so --method full cannot train it. Give the model it was made from.")
+    elif job.weights == "fp8":
+        backend.require("full fp8")
     return job

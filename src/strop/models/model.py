@@ -18,6 +18,7 @@ from strop.models.native.mixers import Context
 from strop.models.native.usage import ExpertUsage
 from strop.models.parameters import Parameters
 from strop.models.peft.lora import Adapters
+from strop.models.recompute import Offload
 from strop.models.storage import Storage
 from strop.models.vision import in_vision
 
@@ -44,16 +45,17 @@ class Model:
         """`segments` are the same tokens, where they may have images."""
         return self.network.embed(ids, self.tower(segments)) if self.tower and segments else self.network.embed(ids)
 
-    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool) -> Tensor:
+    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: Offload) -> Tensor:
         """What the head reads, from what `embed` gave."""
         run = partial(self.network, embedded, layout, recomputed, offload)
         return self.storage.sharding(run) if self.storage.sharding else run()
 
     def part(
-        self, layers: range, carried: Sequence[Tensor], embedded: Sequence[Tensor], context: Context, recomputed: int
-    ) -> list[Tensor]:
+        self, layers: range, carried: Sequence[Tensor], embedded: Sequence[Tensor], context: Context, recomputed: int,
+        offload: Offload,
+    ) -> list[Tensor]:  # fmt: skip
         """`Decoder.part`, which only the native decoder has."""
-        return cast(Decoder, self.network).part(layers, carried, embedded, context, recomputed)
+        return cast(Decoder, self.network).part(layers, carried, embedded, context, recomputed, offload)
 
     def language_model(self) -> LanguageModel:
         """For the generator, on these very weights and adapters."""

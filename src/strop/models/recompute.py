@@ -4,31 +4,34 @@ torch.utils.checkpoint does the same, but takes seconds to import and cannot pre
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from strop.kernels.copies import start_copy, wait_for_copies
+
+# For each recomputed layer, pinned memory that its input waits in; or None, if the inputs stay on the GPU.
+Offload = Sequence[Tensor] | None
 _Layer = Callable[..., tuple[Tensor, ...]]
 
 
 class Recomputation:
-    """Runs one micro-batch's layers in order. With `offload`, their inputs wait in host memory."""
+    """Runs one micro-batch's layers in order."""
 
-    def __init__(self, offload: bool) -> None:
-        self.offload = offload
+    def __init__(self, offload: Offload = None) -> None:
+        self.buffers = iter(offload or ())
         self.latest: _Offloaded | None = None
 
     def __call__(self, layer: _Layer, stream: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         if not torch.is_grad_enabled():
             return layer(stream, *others)
-        if self.offload and stream.is_cuda:
-            self.latest = _Offloaded(stream.detach(), self.latest)
+        if (buffer := next(self.buffers, None)) is not None:
+            self.latest = _Offloaded(stream.detach(), buffer, self.latest)
         # The adapters inside need the backward pass even if no input does.
         outputs = _Recomputed.apply(layer, self.latest, stream.new_empty(0).requires_grad_(), stream, *others)
         if self.latest:
-            _wait_for_copies()  # before the stream's memory is given to anything else
+            wait_for_copies()  # before the stream's memory is given to anything else
         return outputs
 
 
@@ -71,36 +74,21 @@ class _Recomputed(torch.autograd.Function):
 
 
 class _Offloaded:
-    """A tensor in host memory. Both copies run during a layer's compute, on a stream of their own."""
+    """A tensor in host memory. Both copies run during a layer's compute."""
 
-    def __init__(self, x: Tensor, earlier: "_Offloaded | None") -> None:
+    def __init__(self, x: Tensor, buffer: Tensor, earlier: "_Offloaded | None") -> None:
         self.earlier, self.device = earlier, x.device
-        self.on_host = _copy(x, torch.empty(x.shape, dtype=x.dtype, pin_memory=True))
+        self.on_host = start_copy(x, buffer[: len(x)])
         self.on_gpu: Tensor | None = None
 
     def fetch(self) -> Tensor:
         if self.on_gpu is None:
-            self.on_gpu = _copy(self.on_host, torch.empty_like(self.on_host, device=self.device))
+            self.on_gpu = start_copy(self.on_host, torch.empty_like(self.on_host, device=self.device))
         return self.on_gpu
 
     def take(self) -> Tensor:
         x, self.on_gpu = self.fetch(), None
-        _wait_for_copies()
+        wait_for_copies()
         if self.earlier:
             self.earlier.fetch()
         return x
-
-
-@cache
-def _copies() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def _copy(source: Tensor, target: Tensor) -> Tensor:
-    _copies().wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(_copies()):
-        return target.copy_(source, non_blocking=True)
-
-
-def _wait_for_copies() -> None:
-    torch.cuda.current_stream().wait_stream(_copies())

@@ -104,7 +104,7 @@ class Tower:
         missing = [image for image in images if image not in found]
         for some, inputs in self._calls(missing):
             forward = partial(self._forward, some, inputs)
-            (out,) = Recomputation(offload=False)(forward, torch.empty(0, device=device)) if self.trained else forward()
+            (out,) = Recomputation()(forward, torch.empty(0, device=device)) if self.trained else forward()
             found |= zip(some, out.split([image.tokens for image in some]), strict=True)
         for image in missing if not self.trained else ():
             self._keep(image, found[image])

@@ -8,6 +8,7 @@ from strop.job.resolved import ResolvedPlan
 from strop.kernels.chunked_attention import MAX_SCORES
 from strop.kernels.experts import dequantised_experts
 from strop.kernels.flash import MAX_HEAD_DIM
+from strop.kernels.gate import MAX_DEFERRED_RANK
 from strop.kernels.launch import next_power_of_2
 from strop.kernels.newton_schulz import BATCH_VALUES
 from strop.models.architecture import Architecture, Block, DeltaConfig, FusedLinear
@@ -31,7 +32,9 @@ def estimate(job: Job, backend: Backend, resolved: ResolvedPlan) -> dict[str, in
     # In values a token. The peak is at the loss, or in the backward pass of a recomputed layer.
     at_once = mlp_tokens(resolved, tokens) / tokens
     kept = [resolved.supervised if index >= model.last_kv_layer else 1 for index in range(model.layers)]
-    mlps = [min(at_once, share) * values for share, values in zip(kept, _saved_in_mlps(job, model), strict=True)]
+    mlps = [
+        min(at_once, share) * values for share, values in zip(kept, _saved_in_mlps(job, model, resolved), strict=True)
+    ]
     kept[model.last_kv_layer] = 1
     layers = [
         share * _saved(job, model, x, resolved) + mlp for x, share, mlp in zip(model.blocks, kept, mlps, strict=True)
@@ -41,10 +44,12 @@ def estimate(job: Job, backend: Backend, resolved: ResolvedPlan) -> dict[str, in
         whole -= sum(sorted(mlps[recomputed:])[:-1])
     saved = max(whole, *layers[:recomputed], 0) * (1.5 if resolved.attention == "plain" else 1)
     saved += width * (2 if resolved.offload == "all" else recomputed) + model.layers * model.per_layer_size
-    widest = max(min(at_once, share) * _widest(model, block) for share, block in zip(kept, model.blocks, strict=True))
+    widest = max(min(at_once, share) * _widest(job, model, x) for share, x in zip(kept, model.blocks, strict=True))
     working = (2 * widest + 6 * width) * tokens * itemsize
     scores = 8 * min(MAX_SCORES, 8 * tokens**2) if any(x.head_dim > MAX_HEAD_DIM for x in model.attentions) else 0
     logits = resolved.loss_rows * model.vocab_size * (itemsize + 4 if resolved.eager else itemsize)
+    if resolved.fp8_head:
+        logits += resolved.loss_rows * model.vocab_size
     if resolved.graphs:  # whose pool gives nothing back; beside it is whatever runs outside the graphs
         embedding = 3 * model.layers * model.per_layer_size * tokens * itemsize if job.method != "full" else 0
         outside = max(scores, embedding, working if job.weights == "fp8" else 0)  # FP8's held-out loss has no graphs
@@ -66,10 +71,11 @@ def estimate(job: Job, backend: Backend, resolved: ResolvedPlan) -> dict[str, in
         trained, orthogonalising = trained - 4 * sum(sizes), 5 * itemsize * min(max(BATCH_VALUES, largest), sum(sizes))
     if job.method != "full" and job.objective in (*WITH_REFERENCE, "grpo") and job.objective_options.beta:
         trained += 4 * trainable(job, model)  # their first values
+    weights = (_trained_weights if job.method == "full" else _frozen_weights)(job, model, resolved, itemsize)
     return {
         "context": CONTEXT_BYTES + graphs,
         "workspace": _WORKSPACE,
-        "weights": (_trained_weights if job.method == "full" else _frozen_weights)(job, model, resolved, itemsize),
+        "weights": weights + (model.vocab_size * width if resolved.fp8_head else 0),
         "trained": int(trained / resolved.gpus if resolved.shard and job.method == "full" else trained),
         "activations": int(activations + orthogonalising if resolved.graphs else max(activations, orthogonalising)),
         "logits": logits,
@@ -91,7 +97,7 @@ def mlp_tokens(resolved: ResolvedPlan, tokens: int) -> int:
 
 def stored_bytes(job: Job) -> float:
     """Of one weight in a layer's matrices."""
-    return DTYPES[job.dtype].itemsize if job.weights == "bf16" else _BITS[job.weights] / 8
+    return DTYPES[job.dtype].itemsize if job.stored_weights == "bf16" else _BITS[job.weights] / 8
 
 
 def bytes_of(fused: FusedLinear, job: Job) -> float:
@@ -147,16 +153,26 @@ def _saved(job: Job, model: Architecture, block: Block, resolved: ResolvedPlan) 
         gated_q = 2 * q if mixer.gated else q
         heads = gated_q + (2 * keys if mixer.kv_source is None else 0)
         mixing = (2 * heads if mixer.norms else heads) + gated_q
+        if mixer.norms and not mixer.value_norm and mixer.kv_source is None:  # the values stay where they are
+            mixing -= keys
     streams = 4 + (2 if model.sandwich else 0) + (2 if model.per_layer_size else 0)
     return streams * model.hidden_size + mixing + 3 * model.per_layer_size + 7 * job.rank + 400
 
 
-def _saved_in_mlps(job: Job, model: Architecture) -> Iterator[int]:
+def defers(job: Job) -> bool:
+    """Whether the gate's backward pass finishes that of the next layer's adapter."""
+    return job.method != "full" and job.rank <= MAX_DEFERRED_RANK and job.weights != "fp8"
+
+
+def _saved_in_mlps(job: Job, model: Architecture, resolved: ResolvedPlan) -> Iterator[int]:
     chosen = set(adapted(job, model))
     for block, linears in zip(model.blocks, model.linears_by_layer, strict=True):
-        # A frozen matmul saves its input only for an adapter.
-        frozen = [linears[part] for part in ("gate_up", "down") if chosen and part in linears]
-        values = 3 * block.intermediate_size - sum(x.inputs for x in frozen if not chosen & x.outputs.keys())
+        # A frozen matmul saves its input only for an adapter, whose gradient the gate's backward pass may take over.
+        frozen = {part: linears[part] for part in ("gate_up", "down") if chosen and part in linears}
+        saving = [part for part, x in frozen.items() if chosen & x.outputs.keys()]
+        if "down" in saving and defers(job) and not resolved.eager:
+            saving.remove("down")
+        values = 3 * block.intermediate_size - sum(x.inputs for part, x in frozen.items() if part not in saving)
         if experts := block.experts:
             keeps_middle = not chosen or chosen & linears["experts_out"].outputs.keys()
             values += experts.top_k * ((3 if keeps_middle else 2) * experts.intermediate_size + 2 * job.rank + 24)
@@ -168,7 +184,7 @@ def _saved_in_mlps(job: Job, model: Architecture) -> Iterator[int]:
         yield values
 
 
-def _widest(model: Architecture, block: Block) -> float:
+def _widest(job: Job, model: Architecture, block: Block) -> float:
     """Half of what a token's MLP has at once beside what it saves. Each of its experts has a whole row of output."""
     of_experts = block.experts.top_k * (block.experts.intermediate_size + model.hidden_size / 2) if block.experts else 0
-    return max(block.intermediate_size, of_experts)
+    return max((1.5 if defers(job) else 1) * block.intermediate_size, of_experts)

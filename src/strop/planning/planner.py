@@ -1,10 +1,10 @@
-"""From a job and its hardware to the fastest plan that fits."""
+"""From a job and its hardware to the fastest plan that fits, or a leaner one that is nearly as fast."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import product
+from itertools import product, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +20,17 @@ from strop.kernels.delta_chunks import DELTA_HEAD_DIMS
 from strop.kernels.launch import cdiv, round_up
 from strop.models.architecture import DeltaConfig
 from strop.models.backend import Backend
-from strop.planning.memory import estimate, on_host
+from strop.planning.memory import estimate, mlp_tokens, on_host
 from strop.planning.rates import Rates, likely_rates
 from strop.planning.sampling import Sampling, frozen_bytes, frozen_model, frozen_seconds
-from strop.planning.speed import balances, computed_positions, micro_batches, step_seconds, waits_on_python
+from strop.planning.speed import (
+    balances,
+    computed_positions,
+    micro_batches,
+    step_seconds,
+    suits_fp8_head,
+    waits_on_python,
+)
 from strop.planning.vision import tower_bytes, tower_seconds, trains_tower
 from strop.runtime.hardware import Hardware
 
@@ -31,6 +38,7 @@ from strop.runtime.hardware import Hardware
 _CPU_TOKENS, _GPU_TOKENS = 2048, 16384
 _OFFLOADING = 1.05  # how much faster a plan must seem, to be worth the pinned memory and Python of offloading
 _SAVING = 1.005  # likewise for each kind of saving, which all take some time on the host
+_NEARLY = 1.02  # how much slower than the fastest a leaner plan may be, unless --memory says how much to use
 
 
 class _Savings(NamedTuple):
@@ -154,8 +162,9 @@ class Planner:
             by_savings = [
                 self._candidates(shard, savings) for savings in self._savings if not (shard and savings.trunk)
             ]
-            if fitting := list(filter(None, (self._fastest(each, self.budget) for each in by_savings))):
-                return min(fitting, key=self._cost) if fitting[1:] else fitting[0], True
+            if fitting := {found: each for each in by_savings if (found := self._fastest(each, self.budget))}:
+                fastest = min(fitting, key=self._cost) if len(fitting) > 1 else next(iter(fitting))
+                return self._leanest_like(fastest, fitting[fastest]), True
         return by_savings[0][-1][-1], False
 
     def cures(self) -> list[str]:
@@ -198,6 +207,15 @@ class Planner:
             return candidates[0][0]
         found = [each[index] for each in candidates if (index := bisect_left(each, True, key=fits)) < len(each)]
         return min(found, key=self._cost, default=None)
+
+    def _leanest_like(self, fastest: ResolvedPlan, candidates: list[_Series]) -> ResolvedPlan:
+        """With the smallest micro-batch that is nearly as fast. Nothing more is recomputed or offloaded for it."""
+        if self.plan.memory or not self.hardware.capability:
+            return fastest
+        alike = (x for each in candidates for x in each if x.recomputed == fastest.recomputed)
+        smaller = [x for x in alike if x.offload == fastest.offload and x.capacity < fastest.capacity]
+        limit = _NEARLY * self._cost(fastest) if smaller else 0
+        return min([fastest, *takewhile(lambda x: self._cost(x) <= limit, smaller)], key=self.needs)
 
     def _cost(self, resolved: ResolvedPlan) -> float:
         # Without a sample, two of the largest micro-batches on each GPU stand for the step.
@@ -257,6 +275,8 @@ class Planner:
             raise UserError(
                 f"--recompute {pinned} is more than the model's {model.layers} layers. Use --recompute all."
             )
+        fp8_head = suits_fp8_head(job) and bool(likely_rates(hardware).fp8_gain) and job.dtype == "bf16" and not eager
+        fp8_head &= model.vocab_size % 16 == model.hidden_size % 16 == 0
         step_rows = cdiv(self.max_tokens, hardware.count * job.seq_len)
 
         @cache
@@ -265,7 +285,7 @@ class Planner:
             resolved = ResolvedPlan(
                 rows, job.seq_len, capacity, 0, "none", attention, eager, False, hardware.count, shard
             )
-            return self._with_savings(replace(resolved, image_tokens=self._image_tokens), savings)
+            return self._with_savings(replace(resolved, image_tokens=self._image_tokens, fp8_head=fp8_head), savings)
 
         def without_graphs(rows: int, recomputed: int, offload: str) -> ResolvedPlan:
             return replace(sized(rows), recomputed=recomputed, offload=offload)
@@ -275,20 +295,20 @@ class Planner:
             resolved = replace(without_graphs(rows, model.layers, "none"), gpus=1, share=False, supervised=1.0)
             return waits_on_python(job, self.backend, resolved, hardware, self._full_rows(resolved.capacity))
 
-        def candidate(rows: int, recomputed: int, offload: str) -> ResolvedPlan:
+        def candidate(rows: int, recomputed: int, offload: str, graphs: bool) -> ResolvedPlan:
             # A graph keeps its own memory pool, so the loss cannot reuse that memory. Where memory is short, graphs
             # are only for micro-batches that would otherwise wait on Python.
-            graphs = capturable and not sized(rows).trunk and offload != "all" and (not recomputed or waits(rows))
-            return replace(without_graphs(rows, recomputed, offload), graphs=graphs)
+            resolved = without_graphs(rows, recomputed, offload)
+            graphs &= not resolved.trunk and mlp_tokens(resolved, resolved.capacity) == resolved.capacity
+            return replace(resolved, graphs=graphs and (not recomputed or waits(rows)))
 
         most_rows = max(min(step_rows, (_GPU_TOKENS if hardware.capability else _CPU_TOKENS) // job.seq_len), 1)
         sizes = {cdiv(step_rows, cdiv(step_rows, rows)) for rows in range(most_rows, 0, -1)}  # evenly filled
         counts = [pinned] if isinstance(pinned, int) else range(model.layers + 1)
-        every = [
-            [candidate(rows, count, offload) for count in counts]
-            for offload in self._offloads()
-            for rows in ([plan.micro_batch] if plan.micro_batch else sorted(sizes, reverse=True))
-        ]
+        ways = product(self._offloads(), [plan.micro_batch] if plan.micro_batch else sorted(sizes, reverse=True))
+        every = [[candidate(rows, count, offload, capturable) for count in counts] for offload, rows in ways]
+        if (last := every[-1][-1]).graphs and last.offload == "all":  # the last resort does without their pool too
+            every.append([candidate(last.micro_batch, count, "all", False) for count in counts])
         free = float("inf") if hardware.host_memory is None else hardware.host_memory
         within = [tuple(each for each in series if on_host(job, model, each) <= free) for series in every]
         if not any(within):

@@ -39,7 +39,7 @@ def teacher_of(job: Job) -> tuple[Job, Backend] | None:
     run = None if backend.checkpoint.bare else parent_of(job.teacher, None)
     backend.require("prompts")
     return _frozen(
-        replace(job, model=job.teacher, weights=run.job.weights if run else job.weights, method="lora"), backend
+        replace(job, model=job.teacher, weights=(run.job if run else job).stored_weights, method="lora"), backend
     )
 
 

@@ -21,7 +21,7 @@ from strop.kernels.newton_schulz import operations
 from strop.models.architecture import Architecture, AttentionConfig, DeltaConfig, FusedLinear
 from strop.models.backend import Backend
 from strop.models.peft.targets import adapted, trainable
-from strop.planning.memory import bytes_of, matrix_bytes, mlp_tokens
+from strop.planning.memory import bytes_of, defers, matrix_bytes, mlp_tokens
 from strop.planning.rates import Rates, likely_rates
 from strop.runtime.hardware import DTYPES, Hardware
 
@@ -34,7 +34,7 @@ _GROUPED = 0.7  # of the matmuls' rate, for experts. It is that of PyTorch's gro
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
 KERNEL_SECONDS = 2.5e-6  # in which the GPU fills and drains, for each kernel
 LAUNCH_SECONDS = 63e-6  # of Python's, for each kernel that no graph replays; two hosts took 57 and 70
-_STEP_SECONDS = 1.2e-3  # in which the GPU waits for the host, before a step's first kernel and its update
+_STEP_SECONDS = 1e-3  # in which the GPU waits for the host, before a step's first kernel and its update
 _RELAUNCH, _PER_SLICE = 0.9, 0.8  # of a layer's time in Python: to recompute it, and for each further slice of its MLP
 _HEADROOM = 1.5  # how many times as fast as the GPU Python must be, to be sure to keep ahead of it
 _FETCHED_BYTES = 25e9  # a second, from the host to the GPU
@@ -64,7 +64,7 @@ def step_seconds(
     model, full, itemsize = backend.architecture, job.method == "full", DTYPES[job.dtype].itemsize
     matrices, recomputed = sum(fused.size for fused in model.all_linears()), resolved.recomputed / model.layers
     traffic = itemsize * (_PLAIN_TRAFFIC if resolved.eager else 1) / rates.bytes
-    in_layers, in_head = matmul_operations(job, model, rates.fp8_gain or 1)
+    in_layers, in_head = matmul_operations(job, model, rates.fp8_gain or 1, resolved.fp8_head)
     of_experts = sum(fused.active_size for fused in model.all_linears() if fused.experts)
     in_layers += round((6 if full else 4) * of_experts * (1 / _GROUPED - 1))
     per_token = in_layers / rates.operations + _values_moved(job, model) * traffic
@@ -78,6 +78,10 @@ def step_seconds(
     if full:  # each micro-batch adds to every gradient in fp32, and each slice of the loss to the head's
         per_batch, forward = 8 * matrices / rates.bytes, 0.75 * _FORWARD
         per_target += 8 * model.vocab_size * model.hidden_size / resolved.loss_rows / rates.bytes
+        if job.weights == "fp8":  # each weight is read twice, and rounded
+            per_batch += 6 * (matrices + model.vocab_size * model.hidden_size) / rates.bytes
+    elif job.weights == "fp8" and rates.fp8_gain:  # each weight is transposed for the backward pass
+        per_batch += 2 * matrices / rates.bytes
     launches = _launches(job, model, rates)
     per_batch += KERNEL_SECONDS * launches
     # An MLP in slices is recomputed in any layer, and once more in a recomputed one that norms its output.
@@ -168,16 +172,21 @@ def waits_on_python(
     return launched > replayed
 
 
-def matmul_operations(job: Job, model: Architecture, fp8_gain: float) -> tuple[int, int]:
+def matmul_operations(job: Job, model: Architecture, fp8_gain: float, fp8_head: bool) -> tuple[int, int]:
     """In the layers for each token, and in the head for each target: 4 for a frozen weight, and 6 for a trained one.
 
     The GPU does `fp8_gain` operations in FP8 in the time of one in 16 bits.
     """
     matrices, head = _active(model), model.vocab_size * model.hidden_size
+    in_layers = round(4 * matrices / (fp8_gain if job.weights == "fp8" else 1))
+    in_head = round(2 * head * (1 + 1 / (fp8_gain if fp8_head else 1)))
     if job.method == "full":
-        return 6 * matrices, 6 * head
-    frozen = round(4 * matrices / (fp8_gain if job.weights == "fp8" else 1))
-    return frozen + 6 * trainable(job, model, active=True), 4 * head
+        return in_layers + 2 * matrices, in_head + 2 * head
+    return in_layers + 6 * trainable(job, model, active=True), in_head
+
+
+def suits_fp8_head(job: Job) -> bool:
+    return job.weights == "fp8" and job.objective != "gkd"  # which has a backward pass of its own
 
 
 def tail_share(model: Architecture) -> float:
@@ -208,7 +217,7 @@ def _dequantises(job: Job, fused: FusedLinear, rates: Rates) -> bool:
     """Whether each matmul first writes its weight out in 16 bits."""
     if fused.experts:
         return bytes_of(fused, job) < 1
-    return job.weights != "bf16" and not (job.weights == "fp8" and rates.fp8_gain)
+    return job.stored_weights != "bf16" and not (job.weights == "fp8" and rates.fp8_gain)
 
 
 def _mixing_cost(
@@ -249,13 +258,14 @@ def _mixing_cost(
 def _launches(job: Job, model: Architecture, rates: Rates) -> int:
     """About how many kernels a micro-batch launches, forward and backward."""
     chosen = set(adapted(job, model))
-    count = sum(26 if isinstance(block.mixer, DeltaConfig) else 14 for block in model.blocks)
+    count = sum(26 if isinstance(block.mixer, DeltaConfig) else 11 for block in model.blocks)
     count += sum(40 for block in model.blocks if block.experts)  # to route
     for fused in model.all_linears():
         count += (3 if job.method == "full" else 2) + (2 * len(fused.outputs) if _dequantises(job, fused, rates) else 0)
+        count += 5 if job.method == "full" and job.weights == "fp8" else 0
         if adapters := len(chosen & fused.outputs.keys()):
             # Unfolded, each adapter has three matmuls and a sum of its own.
-            count += (8 if job.dropout else 7) + adapters * (1 if margin_for(job.rank * adapters) else 4)
+            count += (8 if job.dropout else 7) + (1 if margin_for(job.rank * adapters) else 4 * adapters)
             count += 17 + 3 * adapters if job.method == "dora" else 0
     return count
 
@@ -268,7 +278,12 @@ def _values_moved(job: Job, model: Architecture) -> int:
         heads = (block.mixer.heads + 2 * block.mixer.kv_heads) * block.mixer.head_dim
         values += 4 * block.experts.top_k * model.hidden_size if block.experts else 0  # rows, written and summed
         values += norms + 8 * block.active_size + (14 if isinstance(block.mixer, DeltaConfig) else 5) * heads
+    for linears in model.linears_by_layer:
+        if defers(job) and "down" in linears and chosen & linears["down"].outputs.keys():
+            values -= (2 if job.dropout else 1) * linears["down"].inputs
     for fused in model.all_linears():
+        if job.weights == "fp8" and not fused.experts:  # a byte more is written of each input and gradient
+            values += fused.inputs + sum(fused.outputs.values())
         if outputs := [size for name, size in fused.outputs.items() if name in chosen]:
             folded = margin_for(job.rank * len(outputs)) > 0
             values += 5 * sum(fused.outputs.values()) if job.method == "dora" else 0

@@ -39,10 +39,10 @@ from strop.training.trainer import Trainer
 def opening_lines(trainer: Trainer, steps: int) -> list[str]:
     job, trained, backend = trainer.job, trainer.model.parameters, trainer.backend
     base, model = backend.checkpoint, backend.architecture
-    held, origin = base.held_as(job.weights), f", from the adapter {job.model}" if base.adapter else ""
+    held, origin = base.held_as(job.stored_weights), f", from the adapter {job.model}" if base.adapter else ""
     if base.bare:
         origin = ", from random weights"
-    what = [f"trainable: all {trained.count:,} parameters"]
+    what = [f"trainable: all {trained.count:,} parameters" + (", multiplied in FP8" if job.weights == "fp8" else "")]
     if isinstance(trained, Adapters):
         names, total = trained.by_projection, model.parameters + trained.count
         what = [

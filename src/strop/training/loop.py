@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from strop.corpus.batches import BatchSource
@@ -79,7 +80,7 @@ def fit(
         try:
             while trainer.steps < steps and not (state.stopped_early and trainer.steps):
                 batch = source.batch(step := trainer.steps + 1)
-                trainer.upcoming = source.upcoming(step + 1) if step < steps else ()
+                trainer.upcoming = partial(source.upcoming, step + 1) if step < steps else tuple
                 line = _step(trainer, batch, rate(job, step, steps), state, watch)
                 try:
                     due = bool(group.largest(saver.due(step)))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from strop.corpus.example import TokenSequence
 from strop.corpus.forest import Forest, merged, repeats, segments, stream
+from strop.images.image import Segment
 from strop.job.resolved import ResolvedPlan
 from strop.kernels.fp8_rows import fp8_inputs_enabled, no_fp8_inputs
 from strop.kernels.launch import compiling, form, pinned, send
@@ -41,6 +43,13 @@ class Task:
         return 2 + self.loss.width
 
 
+class _LaidOut(NamedTuple):
+    forest: Forest
+    ids: Tensor  # on the host
+    with_images: list[Segment]
+    layout: Layout
+
+
 class MicroBatchRunner:
     """Launches the kernels from Python, or replays them from CUDA graphs, as one plan says."""
 
@@ -48,6 +57,15 @@ class MicroBatchRunner:
         self.model, self.resolved = model, resolved
         self.graphs: Graphs | None = None
         self._stored: dict[int, list[Tensor]] = {}  # the trunk's keys and values
+        self._prepared: list[_LaidOut] = []
+        self._offload: list[Tensor] | None = None
+        if resolved.offload == "all":
+            shape, storage = (resolved.capacity, model.backend.architecture.hidden_size), model.storage
+            count = resolved.recomputed if storage.device.type == "cuda" else 0
+            self._offload = [torch.empty(shape, dtype=storage.dtype, pin_memory=True) for _ in range(count)]
+        with form(resolved.form):
+            head = model.network.head
+            self._fp8_head = head.in_fp8() if resolved.fp8_head and head.gradient is None else None
         self.used = torch.zeros(())  # the sum of the experts' usage, since the caller last cleared it
         if usage := model.storage.usage:
             usage.repeats, self.used = usage.latest.new_zeros(resolved.capacity + 16), usage.latest.double()
@@ -72,16 +90,20 @@ class MicroBatchRunner:
         self._stored.clear()
         torch.cuda.empty_cache()
         if self.resolved.graphs:
-            self.graphs, tokens = Graphs(self.model, self.resolved), self.resolved.capacity
+            self.graphs, tokens = Graphs(self.model, self.resolved, self._offload), self.resolved.capacity
             loss_mask = np.arange(tokens - 1) < tokens * self.resolved.supervised
             longest = TokenSequence(np.zeros(tokens - 1, int), loss_mask)
             self.capture(Forest.unmerged([longest, TokenSequence.unmasked(np.zeros(1, int))]))
 
     def capture(self, forest: Forest) -> None:
-        """Any graph that this micro-batch would stop for."""
+        """The graphs of this micro-batch's own size."""
         if self.graphs:
             with form("triton"), torch.no_grad():
-                self.graphs(*self._inputs(forest), replay=False)
+                self.graphs(*self._inputs(forest, None), replay=False)
+
+    def prepare(self, forest: Forest) -> None:
+        """Do now the host's work for what is likely to be the next micro-batch."""
+        self._prepared = [self._laid_out(forest, self.graphs)]
 
     def __call__(self, forest: Forest, task: Task) -> Tensor:
         """Its loss, how many targets are the likeliest token, and its part of the loss's totals."""
@@ -96,11 +118,12 @@ class MicroBatchRunner:
         exact = self.model.storage.fp8_inputs and task.held_out
         training = task.scale is not None and forest.role != "store"
         with torch.set_grad_enabled(training), no_fp8_inputs() if exact else nullcontext():
-            embedded, layout = self._inputs(forest)
-            if self.graphs and fp8_inputs_enabled():  # as they were when the graphs were captured
-                output = self.graphs(embedded, layout)
+            graphs = self.graphs if fp8_inputs_enabled() else None  # as they were when the graphs were captured
+            embedded, layout = self._inputs(forest, graphs)
+            if graphs:
+                output = graphs(embedded, layout)
             else:
-                output = self.model(embedded, layout, self.resolved.recomputed, self.resolved.offload == "all")
+                output = self.model(embedded, layout, self.resolved.recomputed, self._offload)
         del embedded
         if forest.role == "store":
             return output.new_zeros(task.width, dtype=torch.float64)
@@ -123,16 +146,24 @@ class MicroBatchRunner:
             backward([output], [hidden])
         return sums
 
-    def _inputs(self, forest: Forest) -> tuple[list[Tensor], Layout]:
+    def _inputs(self, forest: Forest, graphs: Graphs | None) -> tuple[list[Tensor], Layout]:
+        ahead = self._prepared.pop() if self._prepared else None
+        _, ids, with_images, layout = ahead if ahead and ahead.forest is forest else self._laid_out(forest, graphs)
+        if usage := self.model.storage.usage:
+            usage.repeats[: len(ids)].copy_(pinned(repeats(forest, len(ids)), usage.repeats.device), non_blocking=True)
+            usage.latest.zero_()
+        return self.model.embed(ids, with_images), layout
+
+    def _laid_out(self, forest: Forest, graphs: Graphs | None) -> _LaidOut:
+        """Padded to a size that the `graphs` have, if they have one that will do."""
         resolved, device = self.resolved, self.model.storage.device
-        ids, lengths, depths = stream(forest, resolved.padded(forest.lengths) - forest.past)
+        size = resolved.padded(forest.lengths)
+        if graphs and resolved.kernel(forest.lengths) != "cudnn":
+            size = graphs.rows_for(size, last_layers=False, at_most=resolved.capacity)
+        ids, lengths, depths = stream(forest, size - forest.past)
         # If the data has any images, a micro-batch without them has the same inputs, so that all take one graph.
         has_images = resolved.image_tokens or any(each.images for each in forest.sequences)
         with_images = segments(forest, len(ids)) if has_images else []
-        embedded = self.model.embed(pinned(ids, device), with_images)
-        if usage := self.model.storage.usage:
-            usage.repeats[: len(ids)].copy_(pinned(repeats(forest, len(ids)), device), non_blocking=True)
-            usage.latest.zero_()
         image_rows = layout_rows(self.model.backend.architecture, with_images)
         layout = Layout.of(lengths, depths, resolved.kernel(forest.lengths), device, resolved.share, image_rows)
         if forest.role:
@@ -144,14 +175,19 @@ class MicroBatchRunner:
         if resolved.skips:
             needed = np.zeros(len(ids), bool)
             needed[forest.supervision.predictors - forest.past] = True
-            count = np.count_nonzero(needed)  # made up to the size of a graph
-            needed[np.flatnonzero(~needed)[: resolved.padded([max(int(count), 1)]) - count]] = True
+            count = int(np.count_nonzero(needed))  # made up to the size of a graph
+            size = min(resolved.padded([max(count, 1)]), len(ids))
+            size = graphs.rows_for(size, last_layers=True, at_most=len(ids)) if graphs else size
+            needed[np.flatnonzero(~needed)[: size - count]] = True
             layout = replace(layout, needed=np.flatnonzero(needed) + forest.past)
-        return embedded, layout
+        return _LaidOut(forest, pinned(ids, device), with_images, layout)
 
     def _loss(self, rows: Tensor, forest: Forest, task: Task) -> Tensor:
         """Given a scale, this overwrites `rows`, the head's input for each distinct target, with their gradient."""
-        head, scale = self.model.network.head.at_temperature(task.loss.temperature), task.scale
+        head, scale = self.model.network.head, task.scale
+        if self.resolved.fp8_head and scale is not None:
+            head = self._fp8_head or head.in_fp8()  # one that is trained is rounded anew
+        head = head.at_temperature(task.loss.temperature)
         targets = _targets(forest, task, rows.device)
         score = partial(task.loss.through_head, rows, head, targets, self.resolved.loss_rows)
 

@@ -18,7 +18,7 @@ from strop.corpus.forest import Forest, segments, straddling
 from strop.job import Job, Plan, UserError
 from strop.job.errors import OutOfMemory
 from strop.job.objectives import WITH_REFERENCE
-from strop.kernels.fp8_weights import has_fp8_matmul
+from strop.kernels.fp8_matmul import has_fp8_matmul
 from strop.kernels.launch import send, start_triton
 from strop.kernels.loss import Head
 from strop.models.backends import backend_of, suited
@@ -107,7 +107,8 @@ class Scorer:
             self.frozen = Scorer(other, lean, backend.checkpoint, max_tokens, group, sample=sample, graphs=False)
         self.free_memory: Callable[[], bool] = lambda: False  # is tried before a leaner plan, and says if it freed any
         self.steps = self._computed = 0
-        self.upcoming: Sequence[Example] = ()  # of the next step, whose images are decoded during this one
+        self.upcoming: Callable[[], Sequence[Example]] = tuple  # of the next step, which is prepared during this one
+        self._ahead: tuple[Sequence[TokenSequence], list[list[Forest]]] = (), []  # those, and their micro-batches
         self._runner: MicroBatchRunner | None = None
 
     @property
@@ -193,7 +194,7 @@ class Scorer:
         def run(runner: MicroBatchRunner) -> Tensor:
             if max(map(len, sequences)) > self.resolved.capacity or not supervised_tokens(sequences):
                 raise ValueError("each sequence must fit a micro-batch, and one must have a supervised token")
-            by_rank, own = micro_batches(sequences, self.backend, self.resolved), task
+            by_rank, own = self._micro_batches(sequences), task
             self._computed = sum(forest.tokens for forests in by_rank for forest in forests)
             if task.known is not None and (split := straddling(by_rank, task.loss.groups)):
                 sums = self.group.all_reduce(self._run(runner, by_rank, task, split))[2:]
@@ -207,7 +208,12 @@ class Scorer:
             if task.scale is not None:
                 self.model.parameters.gradients.zero_()
                 runner.used.zero_()
-            return self._run(runner, by_rank, own)
+            sums = self._run(runner, by_rank, own)
+            if task.scale is not None and not task.loss.width:  # any other loss reads copies of the sequences
+                self._prepare_upcoming(runner)
+            if runner.graphs:
+                runner.graphs.capture_while_waiting()
+            return sums
 
         sums = self._within_memory(run)
         self.group.largest(0)  # a lost process shows here, where the GPU would wait for it for ever
@@ -239,8 +245,21 @@ class Scorer:
             sums += runner(forest, task if only is None else replace(task, scale=None))
         return sums
 
+    def _micro_batches(self, sequences: Sequence[TokenSequence]) -> list[list[Forest]]:
+        (upcoming, by_rank), self._ahead = self._ahead, ((), [])
+        if list(map(id, upcoming)) == list(map(id, sequences)):
+            return by_rank
+        return micro_batches(sequences, self.backend, self.resolved)
+
+    def _prepare_upcoming(self, runner: MicroBatchRunner) -> None:
+        """While the GPU is busy, so that it need not wait for the next step's first micro-batch."""
+        if upcoming := sequences_of(self.upcoming()):
+            self._ahead = upcoming, micro_batches(upcoming, self.backend, self.resolved)
+            for forest in self._ahead[1][self.group.rank][:1]:
+                runner.prepare(forest)
+
     def _decode_ahead(self, forests: list[Forest]) -> None:
-        if upcoming := sequences_of(self.upcoming):
+        if self.resolved.image_tokens and (upcoming := sequences_of(self.upcoming())):
             forests = forests + micro_batches(upcoming, self.backend, self.resolved)[self.group.rank]
         if any(each.images for forest in forests for each in forest.sequences):
             self._tower().expect(each for forest in forests for each in segments(forest, 0))
@@ -268,7 +287,7 @@ class Scorer:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                self._runner = None
+                self._runner, self._ahead = None, ((), [])
             gc.collect()
             torch.cuda.empty_cache()
             if self.free_memory():

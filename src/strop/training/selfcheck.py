@@ -20,6 +20,7 @@ from strop.models.peft.targets import adapted, short_names
 from strop.models.storage import Storage
 from strop.objectives.sft import Supervised
 from strop.planning.planner import Planner
+from strop.planning.speed import suits_fp8_head
 from strop.runtime import verdicts
 from strop.runtime.hardware import DTYPES, Hardware
 from strop.training.micro_batches import MicroBatchRunner, Task
@@ -55,6 +56,7 @@ def step_error(job: Job, backend: Backend, hardware: Hardware, eager: bool, atte
     """The largest relative error of the loss, the gradient and the update, in a miniature of the model."""
     tokens = sum(_LENGTHS)
     resolved = ResolvedPlan(1, tokens, tokens, 0, "none", attention, eager, False)
+    resolved = replace(resolved, fp8_head=suits_fp8_head(job) and not eager)
     if "share" not in backend.unsupported:
         resolved = replace(resolved, share=True, supervised=0.5)
     small = backend.miniature()

@@ -43,15 +43,17 @@ class Trainer(Scorer):
 
     def warm_up(self, steps: Sequence[Sequence[Example]] = ()) -> None:
         """Do now what the first step would: make the optimiser's state, and compile. Capture any `steps`' graphs."""
+        self.capture(steps)
+        for step in steps if self.job.method == "full" else ():
+            self.score_reference(step)
 
+    def capture(self, steps: Sequence[Sequence[Example]]) -> None:
         def capture(runner: MicroBatchRunner) -> None:
             for step in steps:
                 for forest in micro_batches(sequences_of(step), self.backend, self.resolved)[self.group.rank]:
                     runner.capture(forest)
 
         self._within_memory(capture)
-        for step in steps if self.job.method == "full" else ():
-            self.score_reference(step)
 
     def gradient(self, examples: Sequence[Example]) -> Score:
         """Leave the loss's gradient in `model.parameters.gradients`, times `loss_scale`."""

@@ -104,7 +104,7 @@ def _with_weights_of_run(job: Job, folder: Path) -> Job:
     """An adapter answers, and trains on, with the weight format that it was trained on."""
     if "weights" in given_options(job) or job.method == "full" or not (parent := parent_of(job.model, job.revision)):
         return job
-    weights = read(folder / RECORD)["job"]["weights"] if has_saved(folder) else parent.job.weights
+    weights = read(folder / RECORD)["job"]["weights"] if has_saved(folder) else parent.job.stored_weights
     if weights != job.weights:
         say(f"options taken from {parent.name}: --weights {weights}")
     return replace(job, weights=weights)

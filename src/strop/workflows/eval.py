@@ -50,7 +50,7 @@ def eval(job: Job, *, plan: Plan = Plan(), **options: Any) -> dict[str, Any]:
     run = parent.job if parent else Job(job.model)
     if isinstance(job.model, Resident):
         run = replace(run, weights=job.model.subject.job.weights, dtype=job.model.subject.job.dtype)
-    weights = asked.weights or (job.weights if "weights" in given else run.weights)
+    weights = asked.weights or (job.weights if "weights" in given else run.stored_weights)
     seq_len = asked.seq_len or (job.seq_len if "seq_len" in given else run.seq_len)
     # As in chat: a run's bf16 falls back to a dtype that the GPU has.
     dtype = run.dtype if job.dtype == "auto" and run.dtype != "bf16" else job.dtype

@@ -21,6 +21,7 @@ _UNSUPPORTED: dict[Feature, str] = {
     "lora": "is a BitLM, whose weights are signs, to which no adapter can be added. Use --method full.",
     "shard": "is a BitLM, which cannot be sharded. Leave --shard out.",
     "share": "is a BitLM, whose kernels take no prefix trees. Leave --share out.",
+    "full fp8": "is a BitLM, whose weights are signs. Leave --weights out.",
     "chat": "is a BitLM, which answers no prompts: it only continues plain text, with its own one-bit weights. "
     "Use `strop eval --task loss`, or `strop chat` without --system and --weights.",
     "prompts": "is a BitLM, which answers no prompts. Leave --objective out.",

@@ -19,7 +19,7 @@ from strop.models.bitlm.linear import BinaryLinear, PreparedLinear, sign
 from strop.models.checkpoint import Checkpoint
 from strop.models.language import LanguageModel
 from strop.models.parameters import Parameters, generator_for
-from strop.models.recompute import Recomputation
+from strop.models.recompute import Offload, Recomputation
 from strop.models.storage import Storage
 
 
@@ -40,7 +40,7 @@ class BitLM:
         return [ids.to(self.device, non_blocking=True)]
 
     def __call__(
-        self, embedded: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: bool = False
+        self, embedded: Sequence[Tensor], layout: Layout, recomputed: int = 0, offload: Offload = None
     ) -> Tensor:
         """What the head reads."""
         ids, leaf, (key, _, learning) = embedded[0], self._parameters.leaf, self._noise

@@ -71,6 +71,7 @@ class TransformersBackend(Backend):
         self.unsupported = {
             "offload": "goes through transformers, which offloads nothing. Leave --offload out.",
             "share": "goes through transformers, which takes no prefix trees. Leave --share out.",
+            "full fp8": "goes through transformers, whose trained layers have no FP8. Leave --weights out.",
         }
         in_layers = [x for layer in building.blocks(model).values() for x in layer.parameters()]
         if len(set(in_layers)) < len(in_layers):

@@ -21,6 +21,7 @@ from strop.kernels.layout import Layout
 from strop.kernels.loss import Head
 from strop.models.hf.generation import TransformersModel
 from strop.models.language import LanguageModel
+from strop.models.recompute import Offload
 from strop.models.storage import Storage
 
 
@@ -54,7 +55,7 @@ class TransformersNetwork:
     def embed(self, ids: Tensor, images: Any = None) -> list[Any]:
         return [ids.to(self.storage.device, non_blocking=True), images]
 
-    def __call__(self, ids: Sequence[Any], layout: Layout, recomputed: int, offload: bool) -> Tensor:
+    def __call__(self, ids: Sequence[Any], layout: Layout, recomputed: int, offload: Offload) -> Tensor:
         self.model.train(torch.is_grad_enabled() and self.storage.own_dropout)
         device, batch = ids[0].device, nn.utils.rnn.pad_sequence(list(ids[0].split(layout.lengths)), batch_first=True)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -187,5 +187,5 @@ class _Trainable(Assembly):
     def _linear(self, fused: FusedLinear) -> Projection | ExpertLinear:
         matrix = self._parameters.matrix(fused.keys)
         if not fused.experts:
-            return partial(trainable_linear, matrix, self.bias(fused))
+            return partial(trainable_linear, matrix, self.bias(fused), fp8=self.storage.fp8_inputs)
         return ExpertLinear(matrix, fused.matrices, self.bias(fused), transposed=fused.experts.transposed)

@@ -23,7 +23,7 @@ from strop.models.language import LanguageModel
 from strop.models.native.embeddings import Embeddings
 from strop.models.native.mixers import Context
 from strop.models.native.mixture import Mixture
-from strop.models.recompute import Recomputation
+from strop.models.recompute import Offload, Recomputation
 
 if TYPE_CHECKING:
     from strop.models.sharding import Sharding
@@ -118,7 +118,7 @@ class Layer:
             return (self.mlp(part, not again, first) if again or need_output else torch.empty_like(part),)
 
         parts = zip(range(0, len(x), SLICE_TOKENS), x.split(SLICE_TOKENS), strict=True)
-        return torch.cat([Recomputation(offload=False)(partial(of_slice, first), part)[0] for first, part in parts])
+        return torch.cat([Recomputation()(partial(of_slice, first), part)[0] for first, part in parts])
 
 
 @dataclass(frozen=True)
@@ -131,10 +131,10 @@ class Decoder:
     weight_bytes: int
     sharding: "Sharding | None"
 
-    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool) -> Tensor:
+    def __call__(self, embedded: Sequence[Tensor], layout: Layout, recomputed: int, offload: Offload) -> Tensor:
         """What the head reads: of all tokens, or of `layout.needed`."""
         # Offloading is the last resort for memory, so a long micro-batch then also takes its MLPs in slices.
-        context = Context(layout, offload and layout.table.shape[1] > SLICE_TOKENS)
+        context = Context(layout, offload is not None and layout.table.shape[1] > SLICE_TOKENS)
         part = partial(self.part, recomputed=recomputed, offload=offload)
         return in_parts(part, self.architecture, embedded, context)
 
@@ -143,7 +143,7 @@ class Decoder:
 
     def part(
         self, layers: range, carried: Sequence[Tensor], embedded: Sequence[Tensor], context: Context,
-        recomputed: int = 0, offload: bool = False,
+        recomputed: int = 0, offload: Offload = None,
     ) -> list[Tensor]:  # fmt: skip
         """Run some of the layers. Those that end the model return what the head reads.
 
@@ -152,7 +152,7 @@ class Decoder:
         sources = sorted({layer.kv_source for layer in self.layers if layer.kv_source is not None})
         shared = {source: list(carried[1 + 2 * index :][:2]) for index, source in enumerate(sources)}
         stream, update = (carried or embedded)[0], None
-        per_layer, recompute = [x.unbind(1) for x in embedded[1:]], Recomputation(offload)
+        per_layer, recompute = [x.unbind(1) for x in embedded[1:]], Recomputation(offload and offload[layers.start :])
         for index in layers:
             layer = self.layers[index]
             extras = [*(() if layer.kv_source is None else shared[layer.kv_source]), *(x[index] for x in per_layer)]

@@ -15,6 +15,7 @@ from strop.models.native.generation import NativeModel
 from strop.models.native.mixers import Context
 from strop.models.parameters import Parameters
 from strop.models.peft.targets import EMBEDDING, HEAD, row_keys
+from strop.models.recompute import Offload
 
 
 class FromIds:
@@ -27,7 +28,7 @@ class FromIds:
         ids = ids.to(self.head.weight.device, non_blocking=True)
         return [ids] if images is None else [ids, images]
 
-    def __call__(self, ids: Sequence[Tensor], layout: Layout, recomputed: int, offload: bool) -> Tensor:
+    def __call__(self, ids: Sequence[Tensor], layout: Layout, recomputed: int, offload: Offload) -> Tensor:
         decoder = self._decoder()
         return decoder(decoder.embed(*ids), layout, recomputed, offload)
 
@@ -35,11 +36,12 @@ class FromIds:
         return NativeModel(self._decoder)
 
     def part(
-        self, layers: range, carried: Sequence[Tensor], ids: Sequence[Tensor], context: Context, recomputed: int
-    ) -> list[Tensor]:
+        self, layers: range, carried: Sequence[Tensor], ids: Sequence[Tensor], context: Context, recomputed: int,
+        offload: Offload,
+    ) -> list[Tensor]:  # fmt: skip
         decoder = self._decoder()
         embedded = decoder.embed(*ids) if decoder.architecture.per_layer_size or not carried else []
-        return decoder.part(layers, carried, embedded, context, recomputed)
+        return decoder.part(layers, carried, embedded, context, recomputed, offload)
 
 
 def with_token_rows(decoder: Decoder, parameters: Parameters) -> FromIds:
