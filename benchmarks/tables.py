@@ -123,6 +123,13 @@ def of_sampling(record: Record) -> Table:
     return tabulate(record["rows"], columns)
 
 
+def of_sweep(record: Record) -> Table:
+    columns = {"steps": figure("steps", ",.0f"), "held-out loss": figure("eval_loss", ".3f")}
+    if any(row["seconds"] for row in record["rows"]):  # not if the GPU had other work
+        columns["seconds"] = figure("seconds", ".2f")
+    return tabulate(record["rows"], columns)
+
+
 def of_choices(record: Record) -> Table:
     columns = {"held-out loss": figure("eval_loss", ".3f"), "with noise": figure("eval_loss_with_noise", ".3f")}
     return Table(["", *columns], [[row["label"], *(cell(row) for cell in columns.values())] for row in record["rows"]])
@@ -136,6 +143,7 @@ TABLES = {
     "whole-run": of_whole_run,
     "decoding": of_decoding,
     "sampling": of_sampling,
+    "sweep": of_sweep,
 }
 
 
