@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from strop.job.plan import Plan
 
+_GRAPH_SPACING = 64  # in tokens, between the sizes of small graphs
+
 
 @dataclass(frozen=True)
 class ResolvedPlan:
@@ -51,12 +53,13 @@ class ResolvedPlan:
         tokens = sum(lengths)
         if not self.graphs or self.kernel(lengths) == "cudnn":
             return tokens
-        return min(tokens + -tokens % (64 if tokens <= 2048 else 256), self.capacity)
+        return min(tokens + -tokens % (_GRAPH_SPACING if tokens <= 2048 else 256), self.capacity)
 
     @property
     def graph_count(self) -> int:
         """How many sizes of graph sequences of mixed lengths can need."""
-        return len({self.padded([tokens]) for tokens in range(1, self.capacity + 1, 64)}) if self.graphs else 0
+        sizes = range(1, self.capacity + 1, _GRAPH_SPACING) if self.graphs else ()
+        return len({self.padded([tokens]) for tokens in sizes})
 
     def pinned(self, memory: str | None) -> Plan:
         pins = {name: getattr(self, name) for name in ("micro_batch", "offload", "attention", "eager")}

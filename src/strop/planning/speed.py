@@ -32,7 +32,7 @@ _PLAIN_TREE = 0.5  # of the plain rate, with masks and a second forward pass
 _DELTA_RULE, _UNROLLING = 0.16, 0.7
 _GROUPED = 0.7  # of the matmuls' rate, for experts. It is that of PyTorch's grouped matmul on an H200.
 _FORWARD = 0.4  # of a layer's time, and so the cost of recomputing it
-KERNEL_SECONDS = 2.5e-6  # in which the GPU fills and drains, for each kernel
+_KERNEL_SECONDS = 2.5e-6  # in which the GPU fills and drains, for each kernel
 LAUNCH_SECONDS = 63e-6  # of Python's, for each kernel that no graph replays; two hosts took 57 and 70
 _STEP_SECONDS = 1e-3  # in which the GPU waits for the host, before a step's first kernel and its update
 _RELAUNCH, _PER_SLICE = 0.9, 0.8  # of a layer's time in Python: to recompute it, and for each further slice of its MLP
@@ -83,7 +83,7 @@ def step_seconds(
     elif job.weights == "fp8" and rates.fp8_gain:  # each weight is transposed for the backward pass
         per_batch += 2 * matrices / rates.bytes
     launches = _launches(job, model, rates)
-    per_batch += KERNEL_SECONDS * launches
+    per_batch += _KERNEL_SECONDS * launches
     # An MLP in slices is recomputed in any layer, and once more in a recomputed one that norms its output.
     in_mlps = sum(3 * model.hidden_size * block.active_size for block in model.blocks) / _active(model)
     sliced = forward * in_mlps * (1 if model.sandwich else 1 - recomputed)

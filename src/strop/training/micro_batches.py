@@ -57,7 +57,7 @@ class MicroBatchRunner:
         self.model, self.resolved = model, resolved
         self.graphs: Graphs | None = None
         self._stored: dict[int, list[Tensor]] = {}  # the trunk's keys and values
-        self._prepared: list[_LaidOut] = []
+        self._prepared: _LaidOut | None = None
         self._offload: list[Tensor] | None = None
         if resolved.offload == "all":
             shape, storage = (resolved.capacity, model.backend.architecture.hidden_size), model.storage
@@ -103,7 +103,7 @@ class MicroBatchRunner:
 
     def prepare(self, forest: Forest) -> None:
         """Do now the host's work for what is likely to be the next micro-batch."""
-        self._prepared = [self._laid_out(forest, self.graphs)]
+        self._prepared = self._laid_out(forest, self.graphs)
 
     def __call__(self, forest: Forest, task: Task) -> Tensor:
         """Its loss, how many targets are the likeliest token, and its part of the loss's totals."""
@@ -147,7 +147,7 @@ class MicroBatchRunner:
         return sums
 
     def _inputs(self, forest: Forest, graphs: Graphs | None) -> tuple[list[Tensor], Layout]:
-        ahead = self._prepared.pop() if self._prepared else None
+        ahead, self._prepared = self._prepared, None
         _, ids, with_images, layout = ahead if ahead and ahead.forest is forest else self._laid_out(forest, graphs)
         if usage := self.model.storage.usage:
             usage.repeats[: len(ids)].copy_(pinned(repeats(forest, len(ids)), usage.repeats.device), non_blocking=True)

@@ -48,12 +48,12 @@ class Trainer(Scorer):
             self.score_reference(step)
 
     def capture(self, steps: Sequence[Sequence[Example]]) -> None:
-        def capture(runner: MicroBatchRunner) -> None:
+        def run(runner: MicroBatchRunner) -> None:
             for step in steps:
                 for forest in micro_batches(sequences_of(step), self.backend, self.resolved)[self.group.rank]:
                     runner.capture(forest)
 
-        self._within_memory(capture)
+        self._within_memory(run)
 
     def gradient(self, examples: Sequence[Example]) -> Score:
         """Leave the loss's gradient in `model.parameters.gradients`, times `loss_scale`."""
