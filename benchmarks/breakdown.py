@@ -160,6 +160,7 @@ def break_down(arm: Arm, checkpoint: Checkpoint, listed: int, take_gpu: Callable
     take_gpu()
     trainer = loaded(arm, checkpoint, steps)
     assert isinstance(trainer, Trainer)
+    trainer.warm_up([examples])
 
     def step() -> float:
         start = clock(trainer.hardware.device)

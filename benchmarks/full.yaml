@@ -8,6 +8,7 @@ weight_decay: 0.1
 untimed: 2
 engine:
   - strop
+  - strop:weights=fp8
   - unsloth:micro-batch=8
   - liger:micro-batch=8:compile=on
   - liger:micro-batch=8:compile=on:master=fp32

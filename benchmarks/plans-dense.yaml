@@ -9,8 +9,7 @@ untimed: 2
 timed: 5
 engine:
   - strop
-  - strop:micro-batch=2:recompute=9:offload=none
-  - strop:micro-batch=2:recompute=7:offload=embeddings
-  - strop:micro-batch=2:recompute=5:offload=embeddings
-  - strop:micro-batch=2:recompute=6:offload=all
-  - strop:micro-batch=4:recompute=24:offload=none
+  - strop:micro-batch=1:recompute=none:offload=none
+  - strop:micro-batch=2:recompute=3:offload=none
+  - strop:micro-batch=2:recompute=none:offload=embeddings
+  - strop:micro-batch=4:recompute=21:offload=none

@@ -7,8 +7,7 @@ untimed: 2
 timed: 5
 engine:
   - strop
-  - strop:micro-batch=1:recompute=5:offload=none
-  - strop:micro-batch=2:recompute=18:offload=none
-  - strop:micro-batch=3:recompute=23:offload=none
+  - strop:micro-batch=1:recompute=none:offload=none
+  - strop:micro-batch=2:recompute=17:offload=none
+  - strop:micro-batch=2:recompute=16:offload=all
   - strop:micro-batch=4:recompute=24:offload=none
-  - strop:micro-batch=8:recompute=24:offload=all
