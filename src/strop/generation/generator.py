@@ -46,7 +46,7 @@ class Generator:
         self.model, self._memory, self._keep_prefixes = model, plan.memory_bytes, keep_prefixes
         self._lengths, self._compiled = list(lengths), False
         hardware = detect_hardware()
-        self._triton = hardware.triton and model.dtype != torch.float32 and not plan.eager
+        self._triton = hardware.uses_triton(model.dtype) and not plan.eager
         self._graphs = self._triton and hardware.modern and model.capturable
         self._rows, self._prefill = LIMITS[model.device.type]
         self._share = 0.9  # of the free memory, which the cache and a step may take

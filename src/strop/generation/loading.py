@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
 from strop.generation.generator import Generator
 from strop.generation.selfcheck import kernels_work
 from strop.job import Plan
 from strop.kernels.launch import start_triton
 from strop.planning.memory import matrix_bytes
 from strop.runs.trained import Trained
-from strop.runtime.hardware import detect_hardware, limit_memory
+from strop.runtime.hardware import DTYPES, detect_hardware, limit_memory
 
 _WEIGHTS_SHARE = 0.75  # of the VRAM, past which embeddings stay on the host, at the cost of CUDA graphs
 
@@ -25,7 +23,7 @@ def generator_of(subject: Trained, plan: Plan, keep_prefixes: bool = False) -> I
         with subject.running():
             yield resident.generator
         return
-    triton = hardware.triton and not plan.eager
+    triton = hardware.uses_triton(DTYPES[subject.dtype]) and not plan.eager
     if triton:
         start_triton()
     with subject.running() as storage:
@@ -34,8 +32,8 @@ def generator_of(subject: Trained, plan: Plan, keep_prefixes: bool = False) -> I
         held = matrix_bytes(replace(subject.job, dtype="fp32" if itemsize == 4 else "bf16"), model)
         size = held + (model.parameters - matrices) * itemsize
         short = size > _WEIGHTS_SHARE * min(hardware.memory, plan.memory_bytes or hardware.memory)
-        fold = triton and hardware.modern and storage.dtype != torch.float32
+        fold = triton and hardware.modern
         storage = replace(storage, fold=fold, embedding_on_host=short and bool(hardware.capability))
-        if triton and storage.dtype != torch.float32 and not kernels_work(subject.backend, storage, hardware):
+        if triton and not kernels_work(subject.backend, storage, hardware):
             storage, plan = replace(storage, fold=False), replace(plan, eager=True)
         yield Generator(subject.backend.load_for_generation(storage), plan, keep_prefixes)

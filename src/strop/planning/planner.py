@@ -32,7 +32,7 @@ from strop.planning.speed import (
     waits_on_python,
 )
 from strop.planning.vision import tower_bytes, tower_seconds, trains_tower
-from strop.runtime.hardware import Hardware
+from strop.runtime.hardware import DTYPES, Hardware
 
 # A larger micro-batch than this takes more memory and no less time.
 _CPU_TOKENS, _GPU_TOKENS = 2048, 16384
@@ -341,7 +341,7 @@ class Planner:
     def kernels(self) -> tuple[bool, str]:
         """Whether the plain forms run, and the attention kernel."""
         pinned, hardware, known = self.plan.attention, self.hardware, self.backend.attention_kernels
-        eager = bool(self.plan.eager) or not hardware.triton or self.job.dtype == "fp32"
+        eager = bool(self.plan.eager) or not hardware.uses_triton(DTYPES[self.job.dtype])
         if pinned and pinned not in known:
             name = self.backend.checkpoint.name
             raise UserError(f"--attention {pinned} has no kernel for {name}. Use --attention {' or '.join(known)}.")

@@ -159,7 +159,7 @@ class Trained:
         hardware = detect_hardware()
         storage = Storage(self.job.weights, DTYPES[self.dtype], hardware.device)
         try:
-            with torch.no_grad(), form("triton" if hardware.triton else "plain"):
+            with torch.no_grad(), form("triton" if hardware.uses_triton(storage.dtype) else "plain"):
                 yield storage
         except torch.OutOfMemoryError:
             raise OutOfMemory(

@@ -45,6 +45,10 @@ class Hardware:
         """Whether it has bf16, and tensor cores that Triton uses: Ampere and later."""
         return self.capability is not None and self.capability >= (8, 0)
 
+    def uses_triton(self, dtype: torch.dtype) -> bool:
+        """Not in fp32, which Triton's matmuls would round to TF32."""
+        return self.triton and dtype != torch.float32
+
     def arithmetic(self, dtype: str) -> str:
         """A job's --dtype, with auto resolved."""
         if dtype == "bf16" and self.capability and not self.modern:
