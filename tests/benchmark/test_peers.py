@@ -10,8 +10,9 @@ import torch
 from strop import Job, Plan
 from strop.benchmark import batches, peer_mixers
 from strop.benchmark.arms import Sweep, arms
-from strop.benchmark.peer_models import import_peer
+from strop.benchmark.peer_models import _targets, import_peer
 from strop.benchmark.peers import Peer
+from strop.models.backends import backend_of
 from strop.models.checkpoint import find
 from strop.training.trainer import Trainer
 
@@ -65,6 +66,11 @@ def test_varlen_attention_is_that_of_a_mask(tmp_path, family):
     for sequences in STEPS:
         varlen, masked = (peer.step(sequences, 0) for peer in both)
         assert (varlen.loss, varlen.grad_norm) == pytest.approx((masked.loss, masked.grad_norm), rel=0.02)
+
+
+def test_unsloth_is_given_no_targets_for_full_training(small_job):
+    architecture = backend_of(find(small_job.model)).architecture
+    assert _targets(Job(small_job.model, method="full"), architecture, with_tower=False) == {"target_modules": []}
 
 
 def test_batches_keep_to_their_capacity():

@@ -93,7 +93,7 @@ def own_name(name: str, arch: Architecture) -> str:
 def _targets(job: Job, arch: Architecture, with_tower: bool) -> dict[str, list[str]]:
     """As PEFT's options."""
     names = adapted(job, arch)
-    if arch.lacking:  # whose towers may have projections of the same short names
+    if arch.lacking or not names:  # a tower may have projections of the same short names; full training has none
         return {"target_modules": names}
     if not with_tower:
         whole_kinds = targeted(short_names(names), arch.all_linears()) == names
