@@ -247,6 +247,7 @@ def test_data_plan_and_chat_on_the_command_line(model_of, rows, capsys):
     frozen, trained = (strop.plan(replace(job, targets=x), gpu="h100") for x in ("all", "all,tower"))
     text = strop.plan(replace(job, columns="images=none"), gpu="h100")
     assert "vision" not in text["bytes_by_part"]
+    assert frozen["seconds"] - text["seconds"] > 0.003  # even a tiny tower keeps the GPU waiting on Python
     assert 0 < frozen["bytes_by_part"]["vision"] < trained["bytes_by_part"]["vision"]
     assert frozen["trainable_parameters"] == text["trainable_parameters"] < trained["trainable_parameters"]
 

@@ -17,6 +17,7 @@ from strop.runtime.hardware import DTYPES
 # For each patch in a layer, in hidden sizes beside the MLP's middle: what exists at once, and what is read and written.
 _HELD, _MOVED = 16, 120
 _ATTENTION = 0.4  # of the matmuls' rate
+_IDLE_SECONDS = 0.004  # for each image: the GPU waits while its pixels are copied, and the tower's kernels launched
 
 
 def trains_tower(job: Job, model: Architecture) -> bool:
@@ -49,9 +50,11 @@ def tower_seconds(job: Job, backend: Backend, rates: Rates, sequences: Sequence[
     model = backend.architecture
     assert model.vision
     sizes, (matmuls, attention) = model.vision.sizes, tower_operations(model, sequences)
-    patches = sizes.patches * sum(image.tokens for image in _images(sequences))
+    images = _images(sequences)
+    patches = sizes.patches * sum(image.tokens for image in images)
     moved = sizes.layers * (_MOVED * sizes.hidden_size + 8 * sizes.intermediate_size) * DTYPES[job.dtype].itemsize
     forward = (matmuls + attention / _ATTENTION) / rates.operations + moved * patches / rates.bytes
+    forward += _IDLE_SECONDS * len(images) if rates.on_gpu else 0
     if trains_tower(job, model):  # twice forward, and backward
         return 3.5 * forward
     return forward if model.lacking else forward / max(job.epochs or 1, 1)
