@@ -10,6 +10,8 @@ LINES = [
     ("Qwen3 1.7B", "DPO, with its reference", "dpo", {}),
     ("TinyLlama 1.1B", "short examples", "alpaca", {"weights": "bf16"}),
     ("Gemma 4 E2B", "NF4, long conversations", "gemma-sft", {}),
+    ("Gemma 4 E2B", "photos", "images", {"model": "gemma4_e2b_multimodal"}),
+    ("Qwen3.5 4B", "photos", "images", {"model": "qwen35_4b_multimodal"}),
     ("Qwen3.5 4B", "rows of 4,096", "hybrid", {}),
     ("Gemma 4 E2B", "NF4, high ranks, worst case", "gemma-sweep", {}),
     ("Qwen3 0.6B", "all weights, rows of 2,048", "full", {}),

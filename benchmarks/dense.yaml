@@ -11,6 +11,7 @@ engine:
   - liger:micro-batch=1:compile=on
   - liger:micro-batch=2:compile=on
   - strop:weights=fp8
+  - unsloth:weights=fp8:micro-batch=2
   - liger:weights=fp8:micro-batch=1:compile=on
   - liger:weights=fp8:micro-batch=2:compile=on
   - strop:weights=nf4

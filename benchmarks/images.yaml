@@ -8,5 +8,6 @@ untimed: 6
 engine:
   - strop
   - unsloth:micro-batch=16
+  - unsloth:micro-batch=16:compile=off
   - liger:micro-batch=16
   - liger:micro-batch=16:compile=on

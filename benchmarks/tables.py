@@ -89,22 +89,15 @@ def of_breakdown(record: Record) -> Table:
 
 
 def of_whole_run(record: Record) -> Table:
-    def drift(key: str) -> Callable[[Row], str]:  # the first tenth holds all that is done once
-        return lambda row: f"{row['parts'][-1][key] / row['parts'][:2][-1][key] - 1:+.1%}"
-
     columns = {
         "steps": figure("steps", ",.0f"),
-        "seconds": figure("seconds", ",.1f"),
+        "seconds in all": figure("seconds", ",.1f"),
         "predicted over those": lambda row: f"{row['predicted']['seconds'] / row['seconds']:.2f}",
         "tokens/s": figure("tokens_per_second", ",.0f"),
+        "median of the second half": figure("steady_tokens_per_second", ",.0f"),
     }
     if any("bench_tokens_per_second" in row for row in record["rows"]):
-        columns |= {
-            "in `bench`": figure("bench_tokens_per_second", ",.0f"),
-            "speed, second tenth to last": drift("tokens_per_second"),
-            "memory": drift("peak_bytes"),
-            "host memory": drift("peak_host_bytes"),
-        }
+        columns["in `bench`"] = figure("bench_tokens_per_second", ",.0f")
     return tabulate(record["rows"], columns)
 
 

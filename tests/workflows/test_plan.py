@@ -15,7 +15,7 @@ from strop.job.commands import Gpu
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 ROWS = [
     pytest.param(row, record["card"]["name"].split()[1].lower(), id=f"{name} {row['label']}")
-    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep", "plans-small")
+    for name in ("dense", "dense-memory", "small", "hybrid", "gemma-sweep", "plans-small", "plans-gemma")
     for record in [json.loads((RESULTS / f"{name}.json").read_text())]
     for row in record["rows"]
     if row["engine"] == "strop" and row["status"] == "ok"
