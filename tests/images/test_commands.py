@@ -247,9 +247,14 @@ def test_data_plan_and_chat_on_the_command_line(model_of, rows, capsys):
     frozen, trained = (strop.plan(replace(job, targets=x), gpu="h100") for x in ("all", "all,tower"))
     text = strop.plan(replace(job, columns="images=none"), gpu="h100")
     assert "vision" not in text["bytes_by_part"]
-    assert frozen["seconds"] - text["seconds"] > 0.003  # even a tiny tower keeps the GPU waiting on Python
     assert 0 < frozen["bytes_by_part"]["vision"] < trained["bytes_by_part"]["vision"]
     assert frozen["trainable_parameters"] == text["trainable_parameters"] < trained["trainable_parameters"]
+
+
+def test_even_a_tiny_tower_is_predicted_to_keep_the_gpu_waiting(model_of, rows):
+    jobs = (Job(model_of("qwen3_5"), rows, max_rows=1, batch=1, steps=1, columns=x) for x in ((), "images=none"))
+    with_image, without = (strop.plan(job, gpu="h100")["seconds"] for job in jobs)
+    assert 0.003 < with_image - without < 0.005
 
 
 def test_targets_in_the_tower_are_refused_where_they_could_not_learn(model_of, rows, tmp_path, small_job):
