@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import jobs
 import peft
@@ -18,6 +19,7 @@ from strop import Job, Plan, UserError
 from strop.cli.main import main
 from strop.images.processor import Processor
 from strop.models.tower import Tower
+from strop.planning.speed import micro_batches
 
 NAMES = ["red", "green", "blue"]
 SIZES = [(20, 12), (12, 12), (8, 24), (40, 40)]
@@ -249,6 +251,12 @@ def test_data_plan_and_chat_on_the_command_line(model_of, rows, capsys):
     assert "vision" not in text["bytes_by_part"]
     assert 0 < frozen["bytes_by_part"]["vision"] < trained["bytes_by_part"]["vision"]
     assert frozen["trainable_parameters"] == text["trainable_parameters"] < trained["trainable_parameters"]
+
+
+def test_each_step_is_packed_once(model_of, rows, tmp_path):
+    with mock.patch("strop.training.scorer.micro_batches", wraps=micro_batches) as packing:
+        strop.train(Job(model_of("qwen3_5"), rows, steps=3, **OPTIONS), tmp_path / "run")
+    assert packing.call_count == 3 + 1  # the last update is checked on its batch
 
 
 def test_even_a_tiny_tower_is_predicted_to_keep_the_gpu_waiting(model_of, rows):

@@ -251,16 +251,20 @@ class Scorer:
             return by_rank
         return micro_batches(sequences, self.backend, self.resolved)
 
+    def _upcoming_micro_batches(self) -> list[Forest]:
+        """This process's, of the next step. They are packed once, and kept for `_micro_batches`."""
+        if not self._ahead[0] and (upcoming := sequences_of(self.upcoming())):
+            self._ahead = upcoming, micro_batches(upcoming, self.backend, self.resolved)
+        return self._ahead[1][self.group.rank] if self._ahead[0] else []
+
     def _prepare_upcoming(self, runner: MicroBatchRunner) -> None:
         """While the GPU is busy, so that it need not wait for the next step's first micro-batch."""
-        if upcoming := sequences_of(self.upcoming()):
-            self._ahead = upcoming, micro_batches(upcoming, self.backend, self.resolved)
-            for forest in self._ahead[1][self.group.rank][:1]:
-                runner.prepare(forest)
+        for forest in self._upcoming_micro_batches()[:1]:
+            runner.prepare(forest)
 
     def _decode_ahead(self, forests: list[Forest]) -> None:
-        if self.resolved.image_tokens and (upcoming := sequences_of(self.upcoming())):
-            forests = forests + micro_batches(upcoming, self.backend, self.resolved)[self.group.rank]
+        if self.resolved.image_tokens:
+            forests = forests + self._upcoming_micro_batches()
         if any(each.images for forest in forests for each in forest.sequences):
             self._tower().expect(each for forest in forests for each in segments(forest, 0))
 
